@@ -1,0 +1,1 @@
+"""Certificates of a neural network's error on unseen data."""

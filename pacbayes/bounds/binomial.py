@@ -1,0 +1,118 @@
+"""Upper confidence limits for the mean of bounded variables."""
+
+import math
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from pacbayes.bounds.checks import (
+    check_count,
+    check_delta,
+    check_nonnegative,
+    check_probability,
+    clip_up,
+    nudge_up,
+    require,
+)
+
+BETS = 2.0 ** -np.arange(10)
+
+
+def binary_kl(q: float, p: float) -> float:
+    """The divergence kl(q‖p) between two Bernoulli distributions."""
+    if p in (0, 1):
+        return 0.0 if q == p else math.inf
+    # Two non-negative terms, so nothing cancels when p is close to q.
+    return _excess(q, p, p - q) + _excess(1 - q, 1 - p, q - p)
+
+
+def _excess(a: float, b: float, gap: float) -> float:
+    """a·ln(a/b) + b − a, given gap = b − a at full precision."""
+    if a == 0:
+        return b
+    x = gap / a
+    if abs(x) < 0.1:
+        return a * sum((-x) ** k / k for k in range(18, 1, -1))
+    return gap - a * (math.log1p(x) if abs(x) < 0.5 else math.log(b) - math.log(a))
+
+
+def _upper_root(rejected: Callable[[float], bool], low: float) -> float:
+    """Bisect [low, 1] and keep the upper end, so the result is never below the root."""
+    high = 1.0
+    while low < (middle := (low + high) / 2) < high:
+        if rejected(middle):
+            high = middle
+        else:
+            low = middle
+    return high
+
+
+def binary_kl_inverse(q: float, c: float) -> float:
+    """The largest p with kl(q‖p) ≤ c."""
+    check_probability("The risk", q)
+    check_nonnegative("The divergence", c)
+    q, c = float(q), float(c)
+    if c == 0:
+        return q
+    return clip_up(_upper_root(lambda p: binary_kl(q, p) > nudge_up(c), q))
+
+
+def _check_errors(errors: int, total: int) -> None:
+    check_count("errors", errors, least=0)
+    require(errors <= total, "errors", errors, f"at most {total}")
+
+
+def per_row_limit(*, errors: int, trials: int, delta: float) -> float:
+    """Upper limit on the mean error of independent 0-1 trials (Hoeffding 1963, Theorem 1).
+
+    The trials need not share a law, so whole passes over the rows qualify.
+    """
+    check_count("trials", trials, least=1)
+    _check_errors(errors, trials)
+    check_delta(delta)
+    return binary_kl_inverse(errors / trials, -math.log(delta) / trials)
+
+
+def block_limit(*, histogram: Mapping[int, int], block_size: int, delta: float) -> float:
+    """Upper limit on the mean error of independent blocks (Waudby-Smith and Ramdas 2024).
+
+    ``histogram`` maps a number of errors to how many blocks had it. A mean m is rejected once
+    betting against it, averaged over ``BETS``, multiplies the stake by 1/δ.
+    """
+    check_count("block_size", block_size, least=1)
+    check_delta(delta)
+    for errors, count in histogram.items():
+        _check_errors(errors, block_size)
+        check_count("A histogram count", count, least=0)
+    check_count("trials", sum(histogram.values()), least=1)
+    rates, counts = np.array([(e / block_size, c) for e, c in histogram.items() if c], float).T
+    # The margin covers rounding in a sum over millions of blocks.
+    target = math.log(len(BETS) / delta) + 1e-10
+
+    def rejected(mean: float) -> bool:
+        with np.errstate(divide="ignore"):
+            wealth = (np.log1p(np.outer(BETS, mean - rates)) * counts).sum(axis=1)
+        return bool(np.logaddexp.reduce(wealth) >= target)
+
+    return clip_up(_upper_root(rejected, 0.0))
+
+
+def sampling_limit(*, histogram: Mapping[int, int], block_size: int, delta: float) -> float:
+    """The limit that suits the block size."""
+    if block_size > 1:
+        return block_limit(histogram=histogram, block_size=block_size, delta=delta)
+    require(set(histogram) <= {0, 1}, "histogram", dict(histogram), "of 0 or 1 errors a trial")
+    return per_row_limit(errors=histogram.get(1, 0), trials=sum(histogram.values()), delta=delta)
+
+
+def clopper_pearson(*, errors: int, n: int, delta: float) -> float:
+    """Exact upper limit on the risk of one fixed predictor, from ``n`` rows that it never saw."""
+    from scipy.special import betainccinv  # Deferred: it would double the start-up time.
+
+    check_count("n", n, least=1)
+    _check_errors(errors, n)
+    check_delta(delta)
+    if errors == n:
+        return 1.0
+    # SciPy's inverse is accurate to about 1e-13, not to the last bit.
+    return clip_up(float(betainccinv(errors + 1, n - errors, delta)) * (1 + 1e-11))

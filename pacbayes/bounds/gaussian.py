@@ -1,0 +1,36 @@
+"""Divergences between diagonal Gaussians, in float64 whatever the weights' precision."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from pacbayes.errors import PACBayesError
+
+
+def _float64(*arrays: ArrayLike) -> tuple[np.ndarray, ...]:
+    """Broadcast the arrays, of which the last two are standard deviations."""
+    converted = np.broadcast_arrays(*(np.asarray(array, np.float64) for array in arrays))
+    if not all(np.isfinite(array).all() for array in converted):
+        raise PACBayesError("A Gaussian mean or std is NaN or infinite.")
+    if not all((std > 0).all() for std in converted[-2:]):
+        raise PACBayesError("A Gaussian std is not positive.")
+    return tuple(converted)
+
+
+def gaussian_kl(
+    *, mean: ArrayLike, std: ArrayLike, prior_mean: ArrayLike, prior_std: ArrayLike
+) -> float:
+    """KL(Q‖P), summed over the weights."""
+    mu, mu0, sigma, sigma0 = _float64(mean, prior_mean, std, prior_std)
+    twice_log = 2 * np.log(sigma / sigma0)
+    # expm1 keeps the spread term from cancelling when the stds are close.
+    spread = np.maximum(np.expm1(twice_log) - twice_log, 0)
+    return float((((mu - mu0) / sigma0) ** 2 + spread).sum() / 2)
+
+
+def log_density_ratio(
+    *, draw: ArrayLike, mean: ArrayLike, std: ArrayLike, prior_mean: ArrayLike, prior_std: ArrayLike
+) -> float:
+    """ln(dQ/dP) at one draw."""
+    h, mu, mu0, sigma, sigma0 = _float64(draw, mean, prior_mean, std, prior_std)
+    squares = ((h - mu0) / sigma0) ** 2 - ((h - mu) / sigma) ** 2
+    return float((squares / 2 - np.log(sigma / sigma0)).sum())

@@ -1,0 +1,136 @@
+"""PAC-Bayes bounds on the true risk of the randomised predictor.
+
+Each holds with probability 1 − δ for all posteriors at once, provided that the prior is
+independent of the ``n`` rows on which ``risk`` was measured.
+"""
+
+import math
+from typing import Literal
+
+from pacbayes.bounds.binomial import binary_kl_inverse
+from pacbayes.bounds.checks import (
+    check_count,
+    check_delta,
+    check_nonnegative,
+    check_probability,
+    clip_up,
+    nudge_up,
+    require,
+)
+
+Theorem = Literal["kl", "catoni", "mcallester", "quadratic", "lambda"]
+
+
+def _check(risk: float, kl: float, n: int, delta: float) -> None:
+    check_probability("risk", risk)
+    check_nonnegative("kl", kl)
+    check_count("n", n, least=2)
+    check_delta(delta)
+
+
+def maurer_nats(*, n: int, delta: float) -> float:
+    """What Maurer's inequality adds to KL."""
+    return math.log(2 * math.sqrt(n)) - math.log(delta)
+
+
+def kl_bound(*, risk: float, kl: float, n: int, delta: float) -> float:
+    """Langford and Seeger 2001, with the constant of Maurer 2004, Theorem 5."""
+    _check(risk, kl, n, delta)
+    return binary_kl_inverse(risk, (kl + maurer_nats(n=n, delta=delta)) / n)
+
+
+def catoni_bound(*, risk: float, kl: float, n: int, delta: float, c: float) -> float:
+    """Catoni 2007. ``c`` must be fixed before the rows are seen."""
+    _check(risk, kl, n, delta)
+    require(0 < c < math.inf, "c", c, "positive")
+    return _catoni(risk, (kl - math.log(delta)) / n, c)
+
+
+def _catoni(risk: float, complexity: float, c: float) -> float:
+    return clip_up(math.expm1(-c * risk - complexity) / math.expm1(-c))
+
+
+def catoni_grid(n: int) -> tuple[float, ...]:
+    """The values of Catoni's C among which δ is shared. Part of certificate format 1.
+
+    The best C is near √(2·nats/(n·r(1 − r))). At a few nats these cover risks from ½ down to
+    0.0002, and at worst lose 11% of the square-root term to the spacing.
+    """
+    return tuple(scale / math.sqrt(n) for scale in (6.4, 16, 40, 100, 250))
+
+
+def mcallester_bound(*, risk: float, kl: float, n: int, delta: float) -> float:
+    """McAllester's bound as in Shalev-Shwartz and Ben-David 2014, Theorem 31.1."""
+    _check(risk, kl, n, delta)
+    return clip_up(risk + math.sqrt((kl + math.log(n / delta)) / (2 * (n - 1))))
+
+
+def quadratic_bound(*, risk: float, kl: float, n: int, delta: float) -> float:
+    """Rivasplata et al. 2019."""
+    _check(risk, kl, n, delta)
+    half = (kl + maurer_nats(n=n, delta=delta)) / (2 * n)
+    return clip_up((math.sqrt(risk + half) + math.sqrt(half)) ** 2)
+
+
+def lambda_bound(
+    *, risk: float, kl: float, n: int, delta: float, lam: float | None = None
+) -> float:
+    """Thiemann et al. 2017. It holds for all λ at once, so the default is the best one."""
+    _check(risk, kl, n, delta)
+    complexity = (kl + maurer_nats(n=n, delta=delta)) / n
+    if lam is None:
+        lam = 2 / (math.sqrt(2 * risk / complexity + 1) + 1)
+    require(0 < lam < 2, "lam", lam, "strictly between 0 and 2")
+    return clip_up((risk + complexity / lam) / (1 - lam / 2))
+
+
+def privacy_charge(*, n: int, delta: float, epsilon: float) -> float:
+    """Nats added to KL for an ε-private prior (Dziugaite and Roy 2018). It spends δ/2."""
+    check_nonnegative("epsilon", epsilon)
+    return nudge_up(n * epsilon**2 / 2 + epsilon * math.sqrt(n * math.log(4 / delta) / 2))
+
+
+def _pay_for_privacy(kl: float, n: int, delta: float, epsilon: float | None) -> tuple[float, float]:
+    if epsilon is None:
+        return kl, delta
+    return kl + privacy_charge(n=n, delta=delta, epsilon=epsilon), delta / 2
+
+
+def randomized_bound(
+    theorem: Theorem, *, risk: float, kl: float, n: int, delta: float, epsilon: float | None = None
+) -> float:
+    """The named theorem, with Catoni's grid and a private prior's ``epsilon`` paid for."""
+    _check(risk, kl, n, delta)
+    kl, delta = _pay_for_privacy(kl, n, delta, epsilon)
+    if theorem == "catoni":
+        grid = catoni_grid(n)
+        return min(catoni_bound(risk=risk, kl=kl, n=n, delta=delta / len(grid), c=c) for c in grid)
+    others = ("kl", "mcallester", "quadratic", "lambda")
+    require(theorem in others, "theorem", repr(theorem), f"catoni or one of {', '.join(others)}")
+    if theorem == "lambda":
+        return lambda_bound(risk=risk, kl=kl, n=n, delta=delta)
+    bound = {"kl": kl_bound, "mcallester": mcallester_bound, "quadratic": quadratic_bound}[theorem]
+    return bound(risk=risk, kl=kl, n=n, delta=delta)
+
+
+def disintegrated_bound(
+    theorem: Theorem,
+    *,
+    risk: float,
+    log_ratio: float,
+    n: int,
+    delta: float,
+    epsilon: float | None = None,
+) -> float:
+    """Bound for one network h, drawn once from the posterior (Rivasplata et al. 2020).
+
+    ``log_ratio`` is ln(dQ/dP)(h) and may be negative. The form is Catoni's if ``theorem`` is, and
+    otherwise ``kl``, of which the other three are relaxations.
+    """
+    _check(risk, abs(log_ratio), n, delta)
+    nats, delta = _pay_for_privacy(log_ratio, n, delta, epsilon)
+    if theorem == "catoni":
+        grid = catoni_grid(n)
+        complexity = max(0.0, nats + math.log(len(grid) / delta)) / n
+        return min(_catoni(risk, complexity, c) for c in grid)
+    return binary_kl_inverse(risk, max(0.0, nats + maurer_nats(n=n, delta=delta)) / n)

@@ -1,0 +1,1 @@
+"""Rows, the split, and the readers of data sets and files."""

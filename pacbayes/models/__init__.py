@@ -1,0 +1,1 @@
+"""Plain networks that give logits. None has a stochastic twin."""

@@ -1,0 +1,1 @@
+"""Experiments on distributions whose risk is known."""
