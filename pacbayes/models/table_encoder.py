@@ -1,0 +1,50 @@
+"""The fixed first layer of a network for tables."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+LIMIT = 10.0
+"""No scaled number lies further from 0, so that one wild cell cannot swamp the rest of its row."""
+
+
+class TableEncoder(nn.Module):
+    """Maps a table's N×K inputs to scaled numbers, followed by one-hot categories and flags.
+
+    A number becomes ``(asinh((x - median) / spread) - mean) / std``, which is linear near the
+    median and logarithmic in the tails. Code 0, an unseen or missing category, becomes all zeros.
+    Every constant comes from ``description``, and so from the prior rows.
+    """
+
+    number_inputs: Tensor
+    median: Tensor
+    spread: Tensor
+    mean: Tensor
+    std: Tensor
+    code_inputs: Tensor
+    codes: Tensor
+
+    def __init__(self, description: dict[str, Any]) -> None:
+        super().__init__()
+        numbers, code_inputs, codes = {}, [], []
+        for index, entry in enumerate(description["inputs"]):
+            if entry["kind"] in ("number", "date"):
+                numbers[index] = entry
+            else:
+                count = len(entry["values"]) if entry["kind"] == "category" else 1
+                code_inputs += [index] * count
+                codes += list(range(1, count + 1))
+        self.register_buffer("number_inputs", torch.tensor(list(numbers), dtype=torch.int64))
+        for name in ("median", "spread", "mean", "std"):
+            constants = [entry[name] for entry in numbers.values()]
+            self.register_buffer(name, torch.tensor(constants, dtype=torch.float32))
+        self.register_buffer("code_inputs", torch.tensor(code_inputs, dtype=torch.int64))
+        self.register_buffer("codes", torch.tensor(codes, dtype=torch.int64))
+        self.out_features = len(numbers) + len(codes)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        squashed = torch.asinh((inputs[:, self.number_inputs] - self.median) / self.spread)
+        numbers = ((squashed - self.mean) / self.std).clamp(-LIMIT, LIMIT)
+        one_hot = inputs[:, self.code_inputs] == self.codes
+        return torch.cat([numbers, one_hot.to(numbers.dtype)], dim=1)
