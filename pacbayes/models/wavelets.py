@@ -16,10 +16,15 @@ PATHS = 1 + 2 * ANGLES + ANGLES**2
 CELL_PIXELS = 4
 # Larger images get larger cells, so that the number of features stays bounded.
 MOST_CELLS = 8
+# Pieces of about this many pixels keep the intermediate maps in the processor's cache.
+PIECE_PIXELS = 25_000
 
 
 class Scattering(nn.Module):
-    """N×1×H×W images to N×81×rows×columns local averages. Beyond the frame all is zero."""
+    """N×C×H×W images to N×C×``features`` local averages, ordered by path, row and column.
+
+    Each channel is transformed by itself, and is taken to be zero beyond the frame.
+    """
 
     fine: torch.Tensor
     coarse: torch.Tensor
@@ -40,24 +45,31 @@ class Scattering(nn.Module):
         self.features = PATHS * len(self.down) * len(self.across)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        fine = _modulus(F.conv2d(images, self.fine, padding=3), dim=1)
-        full = torch.cat([images, fine], 1)
+        planes = images.flatten(0, 1)[:, None]
+        # An exported graph has a free batch size, so it cannot loop over pieces.
+        if torch.compiler.is_compiling() or planes.device.type != "cpu":
+            coefficients = self._scatter(planes)
+        else:
+            pieces = planes.split(math.ceil(PIECE_PIXELS / math.prod(planes.shape[-2:])))
+            coefficients = torch.cat([self._scatter(piece) for piece in pieces])
+        return coefficients.reshape(*images.shape[:2], self.features)
+
+    def _scatter(self, images: torch.Tensor) -> torch.Tensor:
+        full = torch.cat([images, _moduli(images, self.fine, stride=1)], 1)
         # The coarse wavelets give first order on the image, and second order on the fine maps.
-        maps = full.shape[1]
-        waves = F.conv2d(full, self.coarse.repeat(maps, 1, 1, 1), stride=2, padding=5, groups=maps)
-        half = _modulus(waves.unflatten(1, (maps, -1)), dim=2).flatten(1, 2)
-        return torch.cat(
-            [
-                _pool(full, self.down, self.across),
-                _pool(half, self.half_down, self.half_across),
-            ],
-            1,
-        )
+        half = _moduli(full, self.coarse, stride=2)
+        pooled = _pool(full, self.down, self.across), _pool(half, self.half_down, self.half_across)
+        return torch.cat(pooled, 1)
 
 
-def _modulus(waves: torch.Tensor, *, dim: int) -> torch.Tensor:
-    real, imaginary = waves.chunk(2, dim)
-    return (real * real).addcmul_(imaginary, imaginary).sqrt_()
+def _moduli(maps: torch.Tensor, wavelets: torch.Tensor, *, stride: int) -> torch.Tensor:
+    """The modulus of each map's response to each wavelet, with the angle varying fastest."""
+    margin = (wavelets.shape[-1] - stride) // 2
+    # Padding beforehand, with one map per row, is faster than a grouped convolution.
+    padded = F.pad(maps.flatten(0, 1)[:, None], [margin] * 4)
+    real, imaginary = F.conv2d(padded, wavelets, stride=stride).chunk(2, dim=1)
+    moduli = (real * real).addcmul_(imaginary, imaginary).sqrt_()
+    return moduli.unflatten(0, maps.shape[:2]).flatten(1, 2)
 
 
 def _pool(maps: torch.Tensor, down: torch.Tensor, across: torch.Tensor) -> torch.Tensor:
@@ -79,28 +91,8 @@ def _morlets(*, scale: int, taps: int) -> torch.Tensor:
 
 
 def _averages(pixels: int, *, stride: int) -> torch.Tensor:
-    """One row of Gaussian weights per cell, over an axis that is sampled every ``stride`` pixels."""
+    """One row of Gaussian weights per cell, over an axis sampled every ``stride`` pixels."""
     cells = min(pixels // CELL_PIXELS, MOST_CELLS)
     samples = (torch.arange(pixels // stride, dtype=torch.float64) + 0.5) * stride / pixels * cells
     distances = samples - (torch.arange(cells)[:, None] + 0.5)
     return torch.softmax(-0.5 * (distances / 0.5) ** 2, dim=1).float()
-
-
-class Deskew(nn.Module):
-    """Moves each image's centre of mass to the middle, and shears it until it stands upright."""
-
-    def forward(self, images: torch.Tensor) -> torch.Tensor:
-        height, width = images.shape[-2:]
-        y = ((2 * torch.arange(height).to(images) + 1) / height - 1)[:, None]
-        x = (2 * torch.arange(width).to(images) + 1) / width - 1
-        ink = images.abs().sum(1)
-        mass = ink / ink.sum((1, 2), keepdim=True).clamp(min=1e-12)
-
-        def mean(values: torch.Tensor) -> torch.Tensor:
-            return (mass * values).sum((1, 2), keepdim=True)
-
-        dx, dy = x - mean(x), y - mean(y)
-        # The floor keeps a blank image or a level line from being sheared without limit.
-        slant = mean(dx * dy) / mean(dy * dy).clamp(min=1e-2)
-        sources = torch.broadcast_tensors(x + mean(x) + slant * y, y + mean(y))
-        return F.grid_sample(images, torch.stack(sources, -1), align_corners=False)
