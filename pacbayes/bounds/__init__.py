@@ -6,7 +6,24 @@ from pacbayes.bounds.binomial import (
     clopper_pearson,
     per_row_limit,
 )
+from pacbayes.bounds.classical import (
+    covering_term,
+    finite_class_term,
+    growth_function,
+    hoeffding_term,
+    linear_rademacher,
+    mcdiarmid_tail,
+    mcdiarmid_term,
+    rademacher_term,
+    vc_term,
+)
 from pacbayes.bounds.gaussian import gaussian_kl, log_density_ratio
+from pacbayes.bounds.hyperplanes import (
+    hyperplane_excess,
+    hyperplane_expected_excess,
+    hyperplane_tail,
+)
+from pacbayes.bounds.planning import rows_needed
 from pacbayes.bounds.theorems import (
     catoni_bound,
     disintegrated_bound,
@@ -22,13 +39,26 @@ __all__ = [
     "block_limit",
     "catoni_bound",
     "clopper_pearson",
+    "covering_term",
     "disintegrated_bound",
+    "finite_class_term",
     "gaussian_kl",
+    "growth_function",
+    "hoeffding_term",
+    "hyperplane_excess",
+    "hyperplane_expected_excess",
+    "hyperplane_tail",
     "kl_bound",
     "lambda_bound",
+    "linear_rademacher",
     "log_density_ratio",
     "mcallester_bound",
+    "mcdiarmid_tail",
+    "mcdiarmid_term",
     "per_row_limit",
     "quadratic_bound",
+    "rademacher_term",
     "randomized_bound",
+    "rows_needed",
+    "vc_term",
 ]

@@ -1,0 +1,140 @@
+"""Classical generalisation bounds, and the measures of complexity that go into them.
+
+A ``*_term`` is added to the empirical risk on ``m`` rows, for a loss in [0, ``loss_range``], and
+the sum holds with probability 1 − δ. Terms are not clipped, so a vacuous one shows by how much.
+"""
+
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from pacbayes.bounds.checks import (
+    check_count,
+    check_delta,
+    check_nonnegative,
+    clip_up,
+    nudge_up,
+    require,
+)
+from pacbayes.errors import PACBayesError
+
+
+def _union_term(log_size: float, m: int, delta: float, loss_range: float) -> float:
+    """Hoeffding's inequality, with δ shared among exp(log_size) functions."""
+    check_count("m", m, least=1)
+    check_delta(delta)
+    require(0 < loss_range < math.inf, "loss_range", loss_range, "positive and finite")
+    return nudge_up(loss_range * math.sqrt((log_size + math.log(2) - math.log(delta)) / (2 * m)))
+
+
+def hoeffding_term(*, m: int, delta: float, loss_range: float = 1.0) -> float:
+    """For one function, fixed before the rows are seen."""
+    return _union_term(0.0, m, delta, loss_range)
+
+
+def finite_class_term(
+    *,
+    size: int | None = None,
+    log_size: float | None = None,
+    m: int,
+    delta: float,
+    loss_range: float = 1.0,
+) -> float:
+    """For every function of a finite class, given its ``size`` or the natural logarithm of it.
+
+    A network of p float32 weights has ``log_size`` 32p·ln 2.
+    """
+    if size is not None and log_size is None:
+        check_count("size", size, least=1)
+        log_size = math.log(size)
+    elif size is not None or log_size is None:
+        raise PACBayesError("Give the class's size or its log_size: one of them, and not both.")
+    check_nonnegative("log_size", log_size)
+    return _union_term(log_size, m, delta, loss_range)
+
+
+def covering_term(
+    *,
+    log_cover: float,
+    radius: float,
+    lipschitz: float,
+    m: int,
+    delta: float,
+    loss_range: float = 1.0,
+) -> float:
+    """For a class with a sup-norm cover of this ``radius``, and a Lipschitz loss (so not 0-1)."""
+    check_nonnegative("log_cover", log_cover)
+    check_nonnegative("radius", radius)
+    check_nonnegative("lipschitz", lipschitz)
+    # Moving to the nearest centre shifts the true risk and the empirical risk, hence the 2.
+    return _union_term(log_cover, m, delta, loss_range) + nudge_up(2 * lipschitz * radius)
+
+
+def vc_term(*, h: int, m: int, delta: float) -> float:
+    """For two classes, the 0-1 loss and VC dimension ``h``. Hyperplanes in ℝᵈ have h = d + 1."""
+    check_count("h", h, least=1)
+    check_count("m", m, least=h + 1)
+    check_delta(delta)
+    return nudge_up(math.sqrt((h * (math.log(2 * m / h) + 1) + math.log(4) - math.log(delta)) / m))
+
+
+def rademacher_term(
+    *, complexity: float, empirical: bool, m: int, delta: float, loss_range: float = 1.0
+) -> float:
+    """For a loss class of this Rademacher complexity: the expected one, or the ``empirical``."""
+    check_nonnegative("complexity", complexity)
+    deviation = _union_term(0.0, m, delta, loss_range)
+    return nudge_up(2 * complexity + (3 if empirical else 1) * deviation)
+
+
+def linear_rademacher(*, inputs: ArrayLike, norm: float, margin: float = 1.0) -> float:
+    """Upper bound on the empirical complexity of the ramp loss of two-class linear functions.
+
+    ``norm`` bounds the weights' Euclidean norm. A bias counts as a weight, and as a column of ones
+    in ``inputs``. ``norm`` and ``margin`` must be fixed before the rows are seen, and the resulting
+    term is added to the empirical ramp loss, never to the 0-1 error.
+    """
+    rows = np.asarray(inputs, np.float64)
+    require(rows.ndim == 2 and len(rows) > 0, "The shape of inputs", rows.shape, "rows × features")
+    check_nonnegative("norm", norm)
+    require(0 < margin < math.inf, "margin", margin, "positive and finite")
+    squares = float(np.square(rows).sum())
+    require(math.isfinite(squares), "The inputs' sum of squares", squares, "finite")
+    return nudge_up(norm * math.sqrt(squares) / (len(rows) * margin))
+
+
+def growth_function(*, h: int, m: int) -> int:
+    """The most labellings of ``m`` rows that a class of VC dimension ``h`` can give (Sauer)."""
+    check_count("h", h, least=0)
+    check_count("m", m, least=0)
+    total = subsets = 1
+    for size in range(1, min(h, m) + 1):
+        subsets = subsets * (int(m) - size + 1) // size  # A NumPy integer would overflow.
+        total += subsets
+    return total
+
+
+def mcdiarmid_tail(*, differences: ArrayLike, epsilon: float) -> float:
+    """Bound on Pr[f − E f ≥ ε] for a function f of independent arguments (McDiarmid 1989).
+
+    Changing argument i alone must move f by at most ``differences[i]``.
+    """
+    check_nonnegative("epsilon", epsilon)
+    # Rounding in an exponent is magnified, so it is the exponent that is moved to the safe side.
+    return clip_up(math.exp(-2 * epsilon**2 / nudge_up(_sum_of_squares(differences))))
+
+
+def mcdiarmid_term(*, differences: ArrayLike, delta: float) -> float:
+    """The ε at which ``mcdiarmid_tail`` is δ."""
+    check_delta(delta)
+    return nudge_up(math.sqrt(-math.log(delta) * _sum_of_squares(differences) / 2))
+
+
+def _sum_of_squares(differences: ArrayLike) -> float:
+    values = np.asarray(differences, np.float64)
+    require(values.ndim == 1, "The shape of differences", values.shape, "one value per argument")
+    check_nonnegative("Every difference", float(values.min(initial=0)))
+    total = float(np.square(values).sum())
+    require(0 < total < math.inf, "The differences' sum of squares", total, "positive and finite")
+    return total
