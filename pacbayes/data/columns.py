@@ -31,6 +31,7 @@ KINDS = ("number", "category", "date")
 MAX_CATEGORIES = 100
 
 _LARGEST = 1e37  # The difference of two such inputs is still finite in float32.
+_WITH_UNIT = re.compile(r"[-−]?[\d., ]*\d ?((?![eE]\d)(?:[^\W\d]|°)[^\d]{0,7}[23]?)")
 _IDENTIFIER_NAME = re.compile(r"(^|[\W_])(id|uuid|number|no)\.?$|^id[\W_]", re.IGNORECASE)
 
 Input = dict[str, Any]
@@ -70,11 +71,12 @@ def describe_column(
     name, cells = prior.names[column], prior.cells[:, column]
     if all(map(is_missing, cells)):
         raise UnusableColumnError("empty")
-    declared, kind = kind is not None, kind or _guess_kind(cells)
+    unit = _shared_unit(cells)
+    declared, kind = kind is not None, kind or ("number" if unit else _guess_kind(cells))
     if kind == "category":
         return [{"column": name, "kind": kind, "values": _vocabulary(cells, declared=declared)}]
 
-    values = _quantities(prior, column, kind, notation)
+    values = _quantities(prior, column, kind, unit, notation)
     known = values[~np.isnan(values)]
     if not len(known):
         raise PACBayesError(
@@ -88,7 +90,7 @@ def describe_column(
         inputs.append({"column": name, "kind": "missing", "of": kind})
     if not inputs:
         raise UnusableColumnError("constant")
-    return inputs
+    return [entry | {"unit": unit} for entry in inputs] if unit else inputs
 
 
 def encode_columns(
@@ -103,8 +105,8 @@ def encode_columns(
             encoded[:, index] = _codes(table, column, entry["values"])
             continue
         if column not in parsed:
-            kind = entry.get("of", entry["kind"])
-            parsed = {column: _quantities(table, column, kind, notation)}
+            kind = entry.get("of") or entry["kind"]
+            parsed = {column: _quantities(table, column, kind, entry.get("unit", ""), notation)}
             _report_misfits(table, column, kind, parsed[column])
         values = parsed[column]
         if entry["kind"] == "missing":
@@ -114,6 +116,13 @@ def encode_columns(
                 np.isnan(values), entry["median"], values - entry["offset"]
             )
     return torch.from_numpy(encoded)
+
+
+def _shared_unit(cells: np.ndarray) -> str:
+    """The ``mm`` of a column such as ``39.1 mm``, or nothing."""
+    distinct = {cell for cell in cells if not lacks_quantity(cell)}
+    units = Counter(match[1] for match in map(_WITH_UNIT.fullmatch, distinct) if match)
+    return next((unit for unit, count in units.items() if count > max(0.9 * len(distinct), 5)), "")
 
 
 def _guess_kind(cells: np.ndarray) -> str:
@@ -166,7 +175,7 @@ def _scaling(values: np.ndarray) -> dict[str, float]:
     return {"offset": offset, "median": median - offset, "spread": spread, "mean": mean, "std": std}
 
 
-def _quantities(table: Table, column: int, kind: str, notation: Notation) -> np.ndarray:
+def _quantities(table: Table, column: int, kind: str, unit: str, notation: Notation) -> np.ndarray:
     """The column's numbers or dates in float64, with NaN where a cell holds none."""
     parse: Callable[[str], float] = partial(parse_number, decimal=notation.decimal)
     if kind == "date":
@@ -175,7 +184,7 @@ def _quantities(table: Table, column: int, kind: str, notation: Notation) -> np.
 
     def read(cell: str) -> float:
         try:
-            return parse(cell)
+            return parse(cell.removesuffix(unit))
         except AmbiguousCellError as error:
             place = table.place(cells.index(cell), column)
             raise PACBayesError(f"{cell!r} in {place} is ambiguous: {error}.") from error
@@ -185,7 +194,7 @@ def _quantities(table: Table, column: int, kind: str, notation: Notation) -> np.
 
 def _report_misfits(table: Table, column: int, kind: str, values: np.ndarray) -> None:
     cells, unread = table.cells[:, column], np.flatnonzero(np.isnan(values))
-    misfits = [row for row in unread if not lacks_quantity(cells[row])]
+    misfits = [int(row) for row in unread if not lacks_quantity(cells[row])]
     if not misfits:
         return
     first = f"{cells[misfits[0]][:60]!r} in {table.place(misfits[0], column)} is not a {kind}"
@@ -201,8 +210,9 @@ def _codes(table: Table, column: int, vocabulary: Sequence[str]) -> np.ndarray:
     unseen = np.flatnonzero(codes < 0)
     # A few rare values are to be expected. Many suggest another coding.
     if len(unseen) > len(cells) / 10:
+        first = int(unseen[0])
         logger.warning(
-            f"{cells[unseen[0]][:60]!r} in {table.place(unseen[0], column)} is rare or absent in "
+            f"{cells[first][:60]!r} in {table.place(first, column)} is rare or absent in "
             f"the prior rows. Such cells ({len(unseen)} in this column) count as missing."
         )
     return codes.clip(min=0)

@@ -13,6 +13,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -193,10 +194,16 @@ def _choose_sheet(path: Path, pages: list[Any], sheet: str | None) -> Any:
             raise PACBayesError(
                 f"{path} has no sheet {sheet!r}. Set data.sheet to one of {titles}."
             )
-    page = next((page for page in pages if page.sheet_state == "visible"), pages[0])
+    page = max(pages, key=lambda page: (page.sheet_state == "visible", _holds_table(page)))
     if len(pages) > 1 or sheet is not None:
         logger.warning(f"Read sheet {page.title!r} of {path.name}. data.sheet can name: {titles}.")
     return page
+
+
+def _holds_table(page: Any) -> bool:
+    """False for a cover sheet or a page of notes."""
+    page.reset_dimensions()
+    return sum(len(row) - row.count(None) > 1 for row in islice(page.values, 50)) > 10
 
 
 def _read_parquet(path: Path, content: bytes) -> Grid:

@@ -1,6 +1,7 @@
 """A spreadsheet with a label column, as a classification task."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from pacbayes.data.cells import is_missing, name_key
+from pacbayes.data.cells import is_missing, name_key, value_key
 from pacbayes.data.columns import (
     KINDS,
     Input,
@@ -138,8 +139,15 @@ def _labelled(table: Table, target: int) -> Table:
 
 def _classes(table: Table, target: int) -> tuple[str, ...]:
     source = f"column {table.names[target]!r} of {table.path.name}"
-    classes = find_classes(table.cells[:, target].tolist(), source=source)
+    labels = table.cells[:, target].tolist()
+    classes = find_classes(labels, source=source)
     check_discrete(classes, rows=len(table), source=source)
+    counts = Counter(map(value_key, labels))
+    if lone := [name for name in classes if counts[value_key(name)] == 1]:
+        logger.warning(
+            f"Only one row has the label {listing(lone)}, first at "
+            f"{table.place(labels.index(lone[0]), target)}. If that is a typo, correct it."
+        )
     return classes
 
 
