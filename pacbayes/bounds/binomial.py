@@ -107,12 +107,14 @@ def sampling_limit(*, histogram: Mapping[int, int], block_size: int, delta: floa
 
 def clopper_pearson(*, errors: int, n: int, delta: float) -> float:
     """Exact upper limit on the risk of one fixed predictor, from ``n`` rows that it never saw."""
-    from scipy.special import betainccinv  # Deferred: it would double the start-up time.
+    from scipy.special import betaincc  # Deferred: it would double the start-up time.
 
     check_count("n", n, least=1)
     _check_errors(errors, n)
     check_delta(delta)
     if errors == n:
         return 1.0
-    # SciPy's inverse is accurate to about 1e-13, not to the last bit.
-    return clip_up(float(betainccinv(errors + 1, n - errors, delta)) * (1 + 1e-11))
+    # SciPy's own inverse can land below the root: by 1% at 999 errors in 10⁹ rows. The margin
+    # covers rounding in the tail probability, which grows with n through (1 − p)ⁿ.
+    level = delta / (1 + 1e-12 + 1e-15 * n)
+    return clip_up(_upper_root(lambda p: betaincc(errors + 1, n - errors, p) <= level, 0.0))

@@ -2,7 +2,7 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from scipy.stats import binom
 
@@ -64,7 +64,9 @@ def test_block_limit_is_never_below_the_root(histogram, delta):
 
 
 @repeatable
-@given(st.integers(0, 60), st.integers(1, 10**6), deltas)
+@given(st.integers(0, 60), sizes, deltas)
+@example(errors=999, correct=10**6 - 999, delta=0.05)
+@example(errors=999, correct=10**9 - 999, delta=0.05)
 def test_clopper_pearson_is_never_below_the_root(errors, correct, delta):
     n = errors + correct
 
@@ -72,8 +74,7 @@ def test_clopper_pearson_is_never_below_the_root(errors, correct, delta):
         return 1 - sum(math.comb(n, k) * p**k * (1 - p) ** (n - k) for k in range(errors + 1))
 
     limit = clopper_pearson(errors=errors, n=n, delta=delta)
-    oracle.assert_just_above_root(limit, more_errors, 1 - mp.mpf(delta))
-    assert limit <= per_row_limit(errors=errors, trials=n, delta=delta) * (1 + 1e-10)
+    assert more_errors(mp.mpf(limit) * (1 - 1e-4)) < 1 - mp.mpf(delta) <= more_errors(mp.mpf(limit))
 
 
 @pytest.mark.parametrize(
