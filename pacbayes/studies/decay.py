@@ -74,7 +74,13 @@ def fit_decay(sizes: np.ndarray, excess: np.ndarray, *, seed: int) -> Decay:
     shapes = sizes ** EXPONENTS[:, None]
     shapes -= np.average(shapes, 1, weights)[:, None]
     explained = ((logs * weights) @ shapes.T) ** 2 / (shapes**2 @ weights)
+    exponents = EXPONENTS[explained.argmax(axis=1)]
+
+    # The means stray from the form by more than their noise (k moves in steps of 2), so the error
+    # is widened by the square root of the misfit per degree of freedom.
+    total = (logs[0] - np.average(logs[0], weights=weights)) ** 2 @ weights
+    widening = max(1.0, (total - explained[0].max()) / (len(sizes) - 3)) ** 0.5
     return Decay(
-        exponent=Estimate(EXPONENTS[explained.argmax(axis=1)]),
+        exponent=Estimate(exponents[0] + widening * (exponents - exponents[0])),
         power=Estimate(np.polyfit(np.log(sizes), logs.T, 1)[0]),
     )

@@ -164,14 +164,13 @@ def _observations(plain: Curves, bagged: Curves) -> Iterator[str]:
     p = {name: curve.decay.exponent for name, curve in plain.items()}
     straighter = [p[b] - p[a] for a, b in pairwise(BETA_SERIES)]
     faster = [plain[a].decay.power - plain[b].decay.power for a, b in pairwise(GAMMA_SERIES)]
-    by_beta, by_gamma = (
-        abs(p[series[-1]] - p[series[0]]) for series in (BETA_SERIES, GAMMA_SERIES)
-    )
+    by_beta, by_gamma = (p[series[-1]] - p[series[0]] for series in (BETA_SERIES, GAMMA_SERIES))
     bagging = [bagged[name].decay.exponent - p[name] for name in BETA_SERIES]
     yield "The paper's observations. An effect counts when it is two standard errors above 0."
     yield f"1. Each doubling of β straightens the curve (raises p): {verdict(straighter)}."
+    yield f"   The two doublings together do: {verdict([by_beta])}."
     yield f"2. Each doubling of γ speeds the decay (steepens the slope): {verdict(faster)}."
-    yield f"   It changes p less than β does: {verdict([by_beta - by_gamma])}."
+    yield f"   It changes p less than β does: {verdict([abs(by_beta) - abs(by_gamma)])}."
     yield f"3. Bagging raises p at each β: {verdict(bagging)}."
 
 
@@ -193,12 +192,13 @@ def _figure(plain: Curves, bagged: Curves) -> Figure:
             _draw_mean(panel, bagged[name], fmt="--", color=colours[name])
     for name in margins:
         for curve, line, label in ((plain[name], "-", name), (bagged[name], "--", None)):
-            shown = curve.upper > 0
-            upper.plot(curve.sizes[shown], curve.upper[shown], line, c=colours[name], label=label)
+            upper.plot(curve.sizes, curve.upper, line, color=colours[name], label=label)
+    # Once nearly every sample's classifier is almost perfect, its quantile plunges off any scale.
+    upper.set_ylim(1e-4, 0.5)
     for panel, title in (
         (by_margin, "Mean by margin, ± 2 standard errors"),
         (by_gamma, "Mean by γ, ± 2 standard errors"),
-        (upper, f"{QUANTILE:.0%} quantile over samples, where above 0"),
+        (upper, f"{QUANTILE:.0%} quantile over samples"),
     ):
         panel.plot([], [], "--", color=GREY, label="bagged")
         panel.set(title=title, xlabel="rows n", ylabel="excess risk", yscale="log")
@@ -226,4 +226,4 @@ def _draw_exponents(panel: Axes, plain: Curves, bagged: Curves) -> None:
     panel.hlines(theory, places - 0.35, places + 0.35, color=GREY, label="theory, for large n")
     panel.set_xticks(places, [name.replace(", ", "\n") for name in SETTINGS], fontsize="small")
     panel.set(title="Fitted p in exp(−C·nᵖ), ± 2 standard errors", ylabel="exponent p")
-    panel.legend(frameon=False, fontsize="small")
+    panel.legend(frameon=False, fontsize="small", loc="upper left")

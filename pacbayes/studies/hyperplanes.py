@@ -1,0 +1,207 @@
+"""The best hyperplane through d rows: its true risk beside the bounds, and beside PAC-Bayes."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+from torch import Tensor, nn, special
+
+from pacbayes import bounds
+from pacbayes.bounds.checks import check_count, check_delta, format_up
+from pacbayes.data.synthetic import MarginDistribution
+from pacbayes.pipeline import fit
+from pacbayes.priors.posterior import Gaussians
+from pacbayes.reporting.figures import (
+    BLUE,
+    GREEN,
+    GREY,
+    ORANGE,
+    RED,
+    new_figure,
+    save_figure,
+    save_table,
+)
+from pacbayes.studies.enumeration import best_hyperplane, check_searchable, classifier_count
+
+Record = dict[str, float]
+
+# An excess over the best hyperplane and a risk are different things, so each has its own table.
+EXCESS_BOUNDS = {
+    "hyperplane_expected_excess": ("theorem, mean", ORANGE, "--"),
+    "hyperplane_excess": ("theorem", ORANGE, "-"),
+    "vc_excess": ("VC", RED, "-"),
+}
+RISK_BOUNDS = {
+    "counting": ("counting", ORANGE),
+    "vc": ("VC", RED),
+    "pac_bayes": ("PAC-Bayes", GREEN),
+}
+
+
+def run(
+    out: Path,
+    *,
+    seed: int = 0,
+    repeats: int = 15,
+    dimension: int = 2,
+    max_rows: int = 1280,
+    delta: float = 0.05,
+) -> str:
+    """Write hyperplanes.png and hyperplanes.csv in ``out``, and return the findings."""
+    check_count("seed", seed, least=0)
+    check_count("repeats", repeats, least=2)
+    check_count("dimension", dimension, least=1)
+    check_delta(delta)
+    fewest = max(20, 2 * dimension)
+    check_count("max_rows", max_rows, least=fewest)
+    check_searchable(n=max_rows, d=dimension)
+
+    # The Bayes classifier is the hyperplane x = ½, so the best hyperplane's risk is known.
+    distribution = MarginDistribution(noise_dimensions=dimension - 1)
+    sizes = [n for halvings in range(5, -1, -1) if (n := max_rows >> halvings) >= fewest]
+    seeds = np.random.default_rng(seed).integers(2**31, size=(len(sizes), repeats)).tolist()
+    records = [_measure(distribution, n, row, delta) for n, row in zip(sizes, seeds, strict=True)]
+
+    save_table(records, out / "hyperplanes.csv")
+    save_figure(_figure(records, dimension, delta), out / "hyperplanes.png")
+    title = (
+        f"The best hyperplane through {dimension} of n rows: {repeats} repeats, δ = {delta}, "
+        f"Bayes risk {distribution.bayes_risk:.4f}."
+    )
+    return "\n".join([title, *_summary(records, repeats)])
+
+
+def counting_bound(*, errors: int, n: int, d: int, delta: float) -> float:
+    """Bound on the risk of any of the 2·C(n, d) classifiers: the union bound behind the theorem.
+
+    Each is independent of the n − d rows that do not define it, and errs on at most ``errors``.
+    """
+    term = bounds.finite_class_term(size=classifier_count(n=n, d=d), m=n - d, delta=delta)
+    return errors / (n - d) + term
+
+
+def vc_excess(*, n: int, d: int, delta: float) -> float:
+    """What the VC bound says about the excess risk of the search's winner.
+
+    The winner's risk is within the VC term of its empirical risk, which is within d/n of the best
+    hyperplane's, which is within Hoeffding's term of that one's risk. Each term spends δ/2:
+    Hoeffding's is two-sided at δ, and only one side is used.
+    """
+    uniform = bounds.vc_term(h=d + 1, m=n, delta=delta / 2)
+    return uniform + d / n + bounds.hoeffding_term(m=n, delta=delta)
+
+
+def probability_of_one(linear: Gaussians, inputs: Tensor) -> Tensor:
+    """How often a two-class Gaussian linear layer predicts 1: the gap in its logits is Gaussian."""
+    means = nn.functional.linear(inputs, linear.means["weight"], linear.means["bias"])
+    variances = inputs**2 @ linear.stds["weight"].T ** 2 + linear.stds["bias"] ** 2
+    return special.ndtr((means[:, 1] - means[:, 0]) / variances.sum(dim=1).sqrt())
+
+
+def _trial(distribution: MarginDistribution, n: int, seed: int, delta: float) -> Record:
+    d = 1 + distribution.noise_dimensions
+    rows = distribution.sample(n, seed)
+    winner = best_hyperplane(rows.inputs[:].numpy(), rows.labels.numpy())
+    result = fit(
+        lambda: nn.Linear(d, 2), rows, prior="split", delta=delta, seed=seed, progress=False
+    )
+    randomized = partial(probability_of_one, result.posterior.snapshot())
+    return {
+        "risk": distribution.true_risk(winner),
+        "empirical_risk": winner.errors / n,
+        "counting": counting_bound(errors=winner.errors, n=n, d=d, delta=delta),
+        "vc": winner.errors / n + bounds.vc_term(h=d + 1, m=n, delta=delta),
+        "pac_bayes": result.certificate.bound,
+        "pac_bayes_risk": distribution.true_risk(randomized),
+    }
+
+
+def _measure(distribution: MarginDistribution, n: int, seeds: list[int], delta: float) -> Record:
+    """One line of the CSV file: means over the samples, with their standard errors."""
+    d = 1 + distribution.noise_dimensions
+    trials = [_trial(distribution, n, seed, delta) for seed in seeds]
+    excess = np.array([trial["risk"] for trial in trials]) - distribution.bayes_risk
+    theorem = bounds.hyperplane_excess(n=n, d=d, delta=delta)
+    record: Record = {
+        "n": n,
+        "classifiers": classifier_count(n=n, d=d),
+        "bayes_risk": distribution.bayes_risk,
+        "excess": excess.mean(),
+        "largest_excess": excess.max(),
+        "hyperplane_expected_excess": bounds.hyperplane_expected_excess(n=n, d=d),
+        "hyperplane_excess": theorem,
+        "vc_excess": vc_excess(n=n, d=d, delta=delta),
+        "theorem_failures": int((excess > theorem).sum()),
+    }
+    for name in trials[0]:
+        values = np.array([trial[name] for trial in trials])
+        record |= {name: values.mean(), f"{name}_error": values.std(ddof=1) / len(values) ** 0.5}
+    return record
+
+
+def _summary(records: list[Record], repeats: int) -> Iterator[str]:
+    row = "{:>6}{:>15}{:>15}{:>15}{:>15}{:>15}".format
+    yield "\nExcess risk, true and bounded:"
+    yield row("n", "true mean", "true largest", *(label for label, *_ in EXCESS_BOUNDS.values()))
+    for r in records:
+        true = (f"{r[name]:.4f}" for name in ("excess", "largest_excess"))
+        yield row(r["n"], *true, *(format_up(r[name]) for name in EXCESS_BOUNDS))
+    yield "\nRisk, with the bounds that the sample alone gives (means over the repeats):"
+    yield row("n", "true", *(label for label, _ in RISK_BOUNDS.values()), "its true risk")
+    for r in records:
+        limits = (format_up(r[name]) for name in RISK_BOUNDS)
+        yield row(r["n"], f"{r['risk']:.4f}", *limits, f"{r['pac_bayes_risk']:.4f}")
+
+    last = records[-1]
+    failures = sum(r["theorem_failures"] for r in records)
+    yield f"\nThe theorem's bound failed in {failures} of {repeats * len(records)} samples."
+    ratio = last["hyperplane_expected_excess"] / last["excess"] if last["excess"] else math.inf
+    yield f"At n = {last['n']} the bound on the mean excess is {ratio:.0f} times the true mean."
+    if len(records) > 1:
+        true_slope, bound_slope = (
+            np.polyfit(np.log(_column(records, "n")), np.log(_column(records, name)), 1)[0]
+            for name in ("excess", "hyperplane_expected_excess")
+        )
+        yield f"The true mean goes as n^{true_slope:.2f}, and its bound as n^{bound_slope:.2f}."
+    wins = sum(r["pac_bayes"] < min(r["counting"], r["vc"], 1) for r in records)
+    yield f"PAC-Bayes is the lowest bound on a risk at {wins} of {len(records)} sizes."
+    yield "It certifies its own randomised linear classifier, trained on the same rows."
+
+
+def _column(records: list[Record], name: str) -> np.ndarray:
+    return np.array([record[name] for record in records])
+
+
+def _figure(records: list[Record], d: int, delta: float) -> Figure:
+    figure, (excess, risk) = new_figure(columns=2)
+    columns = {name: _column(records, name) for name in records[0]}
+    n, bars = columns["n"], 2 * columns["risk_error"]
+
+    for name, (label, colour, line) in EXCESS_BOUNDS.items():
+        excess.plot(n, columns[name], line, marker=".", color=colour, label=label)
+    excess.plot(n, columns["largest_excess"], ".-", color=BLUE, label="true, largest")
+    excess.errorbar(n, columns["excess"], bars, fmt=".--", color=BLUE, label="true, mean")
+    excess.set(title="Excess over the best hyperplane", ylabel="excess risk", yscale="log")
+
+    for name, (label, colour) in RISK_BOUNDS.items():
+        spread = 2 * columns[f"{name}_error"]
+        risk.errorbar(n, columns[name], spread, fmt=".-", color=colour, label=label)
+    for name, label, colour in (
+        ("risk", "hyperplane", BLUE),
+        ("pac_bayes_risk", "PAC-Bayes", GREEN),
+    ):
+        spread = 2 * columns[f"{name}_error"]
+        risk.errorbar(n, columns[name], spread, fmt=".--", color=colour, label=f"true, {label}")
+    risk.axhline(columns["bayes_risk"][0], linestyle=":", color=GREY, label="Bayes risk")
+    risk.set(title="Bounds computed from the sample", ylabel="risk", ylim=(0, 1))
+
+    for panel in (excess, risk):
+        panel.set(xlabel="rows n", xscale="log")
+        panel.set_xticks(n, [str(size) for size in n])
+        panel.set_xticks([], minor=True)
+        panel.legend(frameon=False, fontsize="small")
+    figure.suptitle(f"Hyperplanes in dimension {d}, δ = {delta}; bars are ± 2 standard errors")
+    return figure

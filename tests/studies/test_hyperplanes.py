@@ -1,0 +1,55 @@
+import csv
+import math
+
+import pytest
+import torch
+
+from pacbayes.errors import PACBayesError
+from pacbayes.priors.posterior import Gaussians
+from pacbayes.studies import hyperplanes
+
+
+def test_run_sets_the_true_risk_below_every_bound(tmp_path):
+    summary = hyperplanes.run(tmp_path, repeats=2, max_rows=60)
+    assert "in 0 of 4 samples" in summary
+    assert (tmp_path / "hyperplanes.png").read_bytes().startswith(b"\x89PNG")
+    lines = (tmp_path / "hyperplanes.csv").read_text().splitlines()
+    rows = [{name: float(cell) for name, cell in row.items()} for row in csv.DictReader(lines)]
+    assert [(row["n"], row["classifiers"]) for row in rows] == [(30, 870), (60, 3540)]
+    for row in rows:
+        assert 0 < row["excess"] <= row["largest_excess"] < row["hyperplane_excess"]
+        assert row["bayes_risk"] < row["risk"] < min(row["counting"], row["vc"])
+        assert row["bayes_risk"] < row["pac_bayes_risk"] < row["pac_bayes"] <= 1
+
+
+def test_the_closed_form_matches_drawn_weights():
+    generator = torch.Generator().manual_seed(0)
+    shapes = {"weight": (2, 3), "bias": (2,)}
+    means, stds = ({k: torch.rand(s, generator=generator) for k, s in shapes.items()} for _ in "ms")
+    weight, bias = (
+        means[k] + stds[k] * torch.randn(40_000, *s, generator=generator) for k, s in shapes.items()
+    )
+    inputs = 3 * torch.randn(5, 3, generator=generator)
+    drawn = (inputs @ weight.mT + bias[:, None]).argmax(dim=2).float().mean(dim=0)
+    exact = hyperplanes.probability_of_one(Gaussians(means, stds), inputs)
+    assert exact.tolist() == pytest.approx(drawn.tolist(), abs=0.01)
+
+
+def test_the_counting_bound_leaves_out_the_rows_that_define_the_plane():
+    bound = hyperplanes.counting_bound(errors=49, n=100, d=2, delta=0.05)
+    assert bound == pytest.approx(0.5 + math.sqrt(math.log(9900 * 40) / 196))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"dimension": 3}, "at most 311 rows"),
+        ({"dimension": 0}, "dimension"),
+        ({"max_rows": 5}, "max_rows"),
+        ({"delta": 1}, "delta"),
+    ],
+)
+def test_bad_options_are_refused_before_anything_is_written(tmp_path, options, message):
+    with pytest.raises(PACBayesError, match=message):
+        hyperplanes.run(tmp_path, **options)
+    assert not list(tmp_path.iterdir())
