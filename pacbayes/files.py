@@ -33,8 +33,13 @@ def write_file(path: Path, content: str | bytes) -> None:
         scratch.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
+def json_text(content: Any) -> str:
+    """Floats keep their full precision, so no bound is rounded down."""
+    return json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n"
+
+
 def write_json(path: Path, content: Any) -> None:
-    write_file(path, json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+    write_file(path, json_text(content))
 
 
 def read_file(path: Path) -> bytes:

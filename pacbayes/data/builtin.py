@@ -45,6 +45,14 @@ def load_digits(*, test_fraction: float = 0.2, split_seed: int = 0) -> Task:
     return _image_task(rows.take(train), rows.take(test) if len(test) else None, DIGITS, white=16)
 
 
+def load_mnist(*, root: str | Path | None = None) -> Task:
+    return load_idx_set("mnist", root=root)
+
+
+def load_fashion_mnist(*, root: str | Path | None = None) -> Task:
+    return load_idx_set("fashion_mnist", root=root)
+
+
 def load_idx_set(name: str, *, root: str | Path | None = None) -> Task:
     """MNIST or Fashion-MNIST. Files already there are read as they are; the rest is downloaded."""
     title, classes = IDX_SETS[name]

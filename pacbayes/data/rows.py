@@ -47,17 +47,22 @@ def chunks(inputs: Inputs) -> Iterator[Tensor]:
             yield inputs[start : start + size]
 
 
+def check_finite(inputs: Inputs, name: str) -> None:
+    """Refuse NaN and infinity by row. Lazy rows are not read for this: their logits show it."""
+    if isinstance(inputs, Tensor) and len(inputs):
+        finite = torch.cat([x.reshape(len(x), -1).isfinite().all(dim=1) for x in chunks(inputs)])
+        if not finite.all():
+            raise PACBayesError(
+                f"Row {int(finite.byte().argmin())} of the {name} inputs (counting from 0) holds "
+                "NaN or an infinite value. Remove the row or fill the value in."
+            )
+
+
 def fingerprints(inputs: Inputs) -> np.ndarray:
-    """A 16-byte hash of each row. Refuses rows that hold NaN or infinity."""
+    """A 16-byte hash of each row."""
     hashes: list[bytes] = []
     for batch in chunks(inputs):
         rows = batch.detach().cpu().contiguous().numpy().reshape(len(batch), -1)
-        finite = np.isfinite(rows).all(axis=1)
-        if not finite.all():
-            raise PACBayesError(
-                f"Input row {len(hashes) + int(finite.argmin())} (counting from 0) holds NaN or "
-                "an infinite value. Remove the row or fill the value in."
-            )
         hashes += [hashlib.sha256(row.data).digest()[:16] for row in rows]
     return np.array(hashes, dtype="S16")
 

@@ -1,0 +1,237 @@
+"""The certifier: it counts errors and recomputes KL, outside any Trainer."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from pacbayes.bounds.theorems import Theorem
+from pacbayes.certificate.claims import DERIVED, Basis
+from pacbayes.certificate.record import (
+    Certificate,
+    ClaimTheorem,
+    Digests,
+    Predictor,
+    PriorRecord,
+    SplitRecord,
+)
+from pacbayes.certificate.weights import Weights
+from pacbayes.data.datasets import as_inputs, as_rows
+from pacbayes.data.duplicates import Repeats
+from pacbayes.data.rows import Inputs, Rows, inputs_digest
+from pacbayes.data.split import Split
+from pacbayes.digests import arrays_digest
+from pacbayes.errors import PACBayesError
+from pacbayes.evaluation.noise import Noise
+from pacbayes.evaluation.sampler import Sampler
+from pacbayes.evaluation.trials import choose_trials, count_disagreements, run_trials
+from pacbayes.nn.checks import close, find_problems, refuse
+from pacbayes.nn.conversion import with_weights
+from pacbayes.priors.posterior import Gaussians, Posterior
+from pacbayes.priors.prior import Prior, as_arrays
+from pacbayes.runtime import QUIET, Runtime, Stopwatch, full_precision, gather
+from pacbayes.settings import CertificateSettings
+
+Evidence = Iterator[tuple[Predictor, ClaimTheorem, dict[str, float]]]
+PROBE_ROWS = 15
+
+
+def certify(
+    posterior: Posterior,
+    split: Split,
+    *,
+    delta: float = 0.05,
+    theorem: Theorem | None = None,
+    trials: int | None = None,
+    slack: float | None = None,
+    priors_tried: int = 1,
+    runs_tried: int | None = None,
+    test_set: Any = None,
+    unlabelled: Any = None,
+    seed: int = 0,
+    runtime: Runtime = QUIET,
+) -> Certificate:
+    """Certify ``posterior`` on the bound rows of the split that its prior came from.
+
+    ``test_set`` and ``unlabelled`` add claims about fixed networks; nothing may have been tuned on
+    them. Certifying again, to keep the better result, is another run: count it in ``runs_tried``.
+    """
+    settings = CertificateSettings(
+        delta=delta,
+        theorem=theorem,
+        trials=trials,
+        slack=slack,
+        priors_tried=priors_tried,
+        runs_tried=runs_tried,
+    )
+    certifier = Certifier(posterior.prior, posterior.snapshot(), split, seed=seed, runtime=runtime)
+    test = None if test_set is None else as_rows(test_set)
+    return certifier.certify(settings, test, None if unlabelled is None else as_inputs(unlabelled))
+
+
+class Certifier:
+    """One posterior on one split, with every assumption that can be checked checked."""
+
+    def __init__(
+        self,
+        prior: Prior,
+        gaussians: Gaussians,
+        split: Split,
+        *,
+        seed: int,
+        runtime: Runtime,
+        draw: Mapping[str, Tensor] | None = None,
+    ) -> None:
+        prior.check(split)
+        self.prior, self.gaussians, self.split = prior, gaussians, split
+        self.seed, self.runtime = int(seed), runtime
+        self.noise = Noise.of(prior, gaussians, self.seed)
+        self.draw = draw or self.noise.weights(gaussians, "draw")
+        self.weights = Weights(prior.arrays(), gaussians.arrays(), as_arrays(draw=self.draw))
+        self.rows_digest = split.bound_rows.digest()
+        if len(set(gather((self.noise.key, self.rows_digest)))) > 1:
+            raise PACBayesError("The ranks hold different weights or rows. Give them the same.")
+        self.sampler = Sampler(prior.stages, gaussians, runtime.device)
+        self.features = self._features(split.bound_rows)
+        self._check_network()
+
+    def certify(
+        self,
+        settings: CertificateSettings,
+        test: Rows | None = None,
+        unlabelled: Inputs | None = None,
+        *,
+        watch: Stopwatch | None = None,
+    ) -> Certificate:
+        prior, split = self.prior, self.split
+        with (watch or Stopwatch()).time("certify"):
+            basis = Basis(
+                theorem=settings.theorem or ("catoni" if prior.learnt else "kl"),
+                n=len(self.features),
+                kl=self.weights.kl,
+                histogram={},
+                block_size=self.sampler.block_size,
+                epsilon=prior.epsilon,
+                budget=settings.budget,
+            )
+            trials = settings.trials or choose_trials(
+                self.sampler, self.features, self.noise, basis, slack=settings.slack
+            )
+            basis = replace(basis, histogram=self.histogram(trials))
+        test, unlabelled = self._unseen(test, unlabelled)
+        claims = tuple(basis.claim(*evidence) for evidence in self.evidence(test, unlabelled))
+        prior.check_seal()
+        return Certificate(
+            **{field: getattr(basis, field) for field in DERIVED},
+            delta=settings.delta,
+            theorem=basis.theorem,
+            n=basis.n,
+            kl=basis.kl,
+            block_size=basis.block_size,
+            histogram=dict(basis.histogram),
+            gaussian_parameters=self.weights.count,
+            priors_tried=basis.budget.priors_tried,
+            runs_tried=basis.budget.runs_tried,
+            seed=self.seed,
+            prior=PriorRecord(
+                kind=prior.kind, seed=prior.seed, epsilon=prior.epsilon, statement=prior.statement
+            ),
+            split=SplitRecord(rows=split.rows, fraction=split.fraction, seed=split.seed),
+            claims=claims,
+            digests=self.digests(test, unlabelled),
+            assumptions=_assumptions(prior, basis, test is not None or unlabelled is not None),
+            versions=self.runtime.environment(),
+        )
+
+    def histogram(self, trials: int, purpose: str = "trials") -> dict[int, int]:
+        return run_trials(
+            *(self.sampler, self.features, self.noise),
+            trials=trials,
+            purpose=purpose,
+            runtime=self.runtime,
+        )
+
+    def evidence(self, test: Rows | None, unlabelled: Inputs | None) -> Evidence:
+        """The counts behind each further claim whose conditions hold."""
+        errors = self._errors(self.draw, self.features)
+        yield "draw", "disintegrated", {"errors": errors, "log_ratio": self.weights.log_ratio}
+        yield "vote", "factor_two", {}
+        if self.prior.stages.head_only:
+            yield "mean", "factor_two", {}
+        if unlabelled is None and test is not None:
+            unlabelled = test.inputs
+        if unlabelled is not None:
+            features = self.prior.stages.features(unlabelled, self.runtime)
+            guesses = self.sampler.fixed(self.gaussians.means, features)
+            counts = count_disagreements(self.sampler, features, guesses, self.noise)
+            yield "mean", "disagreement", counts
+        if test is not None:
+            rows = self._features(test)
+            yield "draw", "test_set", {"errors": self._errors(self.draw, rows), "rows": len(rows)}
+            errors = self._errors(self.gaussians.means, rows)
+            yield "mean", "test_set", {"errors": errors, "rows": len(rows)}
+        if self.prior.epsilon is None:
+            yield "prior", "holdout", {"errors": self._errors(self.prior.means, self.features)}
+
+    def digests(self, test: Rows | None, unlabelled: Inputs | None) -> Digests:
+        return Digests(
+            prior=self.prior.digest,
+            posterior=self.gaussians.digest(),
+            draw=arrays_digest(self.weights.draw),
+            noise=self.noise.key,
+            split=self.split.digest,
+            prior_rows=self.split.prior_rows.digest(),
+            bound_rows=self.rows_digest,
+            test_rows=None if test is None else test.digest(),
+            unlabelled_rows=None if unlabelled is None else inputs_digest(unlabelled),
+        )
+
+    def _features(self, rows: Rows) -> Rows:
+        return Rows(self.prior.stages.features(rows.inputs, self.runtime), rows.labels)
+
+    def _errors(self, weights: Mapping[str, Tensor], features: Rows) -> int:
+        return int((self.sampler.fixed(weights, features.inputs) != features.labels).sum())
+
+    def _check_network(self) -> None:
+        """On real rows and the drawn weights: one row, one prediction, and the stages agree."""
+        rows = self.split.bound_rows.inputs[:PROBE_ROWS]
+        network = with_weights(self.prior.network, self.draw)
+        refuse(find_problems(network, rows, classes=int(self.features.labels.max()) + 1))
+        stages = self.prior.stages
+        body = with_weights(stages.body, {stages.names[n]: t for n, t in self.draw.items()})
+        with full_precision():
+            if not close(body(self.features.inputs[:PROBE_ROWS].clone()), network(rows.clone())):
+                refuse(["its layers give other logits one by one than they do together"])
+
+    def _unseen(
+        self, test: Rows | None, unlabelled: Inputs | None
+    ) -> tuple[Rows | None, Inputs | None]:
+        """Drop held-out rows that turn out to be training rows."""
+        if test is None and unlabelled is None:
+            return None, None
+        repeats = Repeats(self.split.prior_rows.inputs, self.split.bound_rows.inputs)
+        if test is not None and repeats.leaked(test.inputs, "test"):
+            test = None
+        if unlabelled is not None and repeats.leaked(unlabelled, "unlabelled"):
+            unlabelled = None
+        return test, unlabelled
+
+
+def _assumptions(prior: Prior, basis: Basis, held_out: bool) -> tuple[str, ...]:
+    budget = basis.budget
+    sentences = (
+        "The rows are independent draws from one distribution, and new inputs come from it too.",
+        "The network's code, its fixed constants and the prior's settings were chosen without "
+        "looking at the bound rows, but for the search counted next.",
+        f"The result was picked from at most {budget.priors_tried} prior(s) and "
+        f"{budget.runs_tried} certification(s), counts that were fixed beforehand.",
+        prior.statement and f"The user states: {prior.statement}",
+        prior.epsilon
+        and f"The prior is {prior.epsilon:g}-differentially private while its seed is unknown. The "
+        "seed is published here, which keeps the bound but gives no actual privacy.",
+        held_out
+        and "The test and unlabelled rows come from the same distribution, and nothing was tuned "
+        "on them. Only the test_set and disagreement claims need this.",
+    )
+    return tuple(sentence for sentence in sentences if isinstance(sentence, str))

@@ -1,0 +1,102 @@
+"""The built-in networks, sized by the shape of one input and the number of classes."""
+
+import math
+from collections import OrderedDict
+
+import torch
+from torch import Tensor, nn
+
+from pacbayes.errors import PACBayesError
+from pacbayes.settings import Count, Fraction
+
+
+class Standardize(nn.Module):
+    """Give each image zero mean and unit variance, using that image alone."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        return nn.functional.layer_norm(images, images.shape[1:])
+
+
+class ScaleArrays(nn.Module):
+    """Cast to float and, if ``learn``, scale by statistics that the prior's training gathers."""
+
+    def __init__(self, shape: tuple[int, ...], *, learn: bool) -> None:
+        super().__init__()
+        self.groups = shape[0] if shape else 1
+        norm = nn.BatchNorm1d(self.groups, affine=False, momentum=None)
+        self.norm = norm if learn else nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        grouped = x.float().reshape(x.shape[0], self.groups, -1)
+        return self.norm(grouped).reshape(x.shape[0], *x.shape[1:] or (1,))
+
+
+def linear(input_shape: tuple[int, ...], classes: int) -> nn.Sequential:
+    return mlp(input_shape, classes, depth=0)
+
+
+def mlp(
+    input_shape: tuple[int, ...],
+    classes: int,
+    *,
+    width: Count = 600,
+    depth: int = 3,
+    dropout: Fraction = 0.0,
+) -> nn.Sequential:
+    if depth < 0:
+        raise PACBayesError(f"model.depth={depth} is not allowed: it must not be negative.")
+    layers: dict[str, nn.Module] = {"flatten": nn.Flatten()}
+    size = math.prod(input_shape)
+    for index in range(1, depth + 1):
+        layers |= _dense(str(index), size, width, dropout)
+        size = width
+    return _network(layers | {"head": nn.Linear(size, classes)})
+
+
+def cnn(
+    input_shape: tuple[int, ...],
+    classes: int,
+    *,
+    channels: tuple[Count, Count, Count, Count] = (24, 48, 48, 64),
+    width: Count = 128,
+    dropout: Fraction = 0.0,
+) -> nn.Sequential:
+    """Four convolutions with BatchNorm, then two dense layers."""
+    if len(input_shape) != 3 or min(input_shape[1:]) < 4:
+        raise PACBayesError(
+            f"model=cnn needs images of at least 4×4 pixels, not rows of shape {input_shape}."
+        )
+    layers: dict[str, nn.Module] = {}
+    sizes = (input_shape[0], *channels)
+    for index, (kernel, pool) in enumerate(((5, True), (3, False), (3, True), (3, False)), 1):
+        layers[f"conv{index}"] = nn.Conv2d(
+            sizes[index - 1], sizes[index], kernel, padding=kernel // 2, bias=False
+        )
+        if pool:  # Pooling first leaves the next two layers a quarter of the work.
+            layers[f"pool{index}"] = nn.MaxPool2d(2)
+        layers[f"norm{index}"] = nn.BatchNorm2d(sizes[index])
+        layers[f"relu{index}"] = nn.ReLU()
+    sides = [side // 4 for side in input_shape[1:]]
+    if max(sides) > 8:
+        sides = [min(side, 8) for side in sides]
+        layers["shrink"] = nn.AdaptiveAvgPool2d((sides[0], sides[1]))
+    layers["flatten"] = nn.Flatten()
+    layers |= _dense("", sizes[-1] * math.prod(sides), width, dropout)
+    network = _network(layers | {"head": nn.Linear(width, classes)})
+    return network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def _dense(suffix: str, inputs: int, outputs: int, dropout: float) -> dict[str, nn.Module]:
+    layers = {f"dense{suffix}": nn.Linear(inputs, outputs), f"relu{suffix}": nn.ReLU()}
+    return layers | ({f"dropout{suffix}": nn.Dropout(dropout)} if dropout else {})
+
+
+def _network(layers: dict[str, nn.Module]) -> nn.Sequential:
+    """He initialisation keeps the activations' scale, which a data-free prior relies on."""
+    for name, layer in layers.items():
+        if isinstance(layer, nn.Linear | nn.Conv2d):
+            gain: nn.init._NonlinearityType = "linear" if name == "head" else "relu"
+            nn.init.kaiming_normal_(layer.weight, nonlinearity=gain)
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
+    return nn.Sequential(OrderedDict(layers))

@@ -1,0 +1,1 @@
+"""Gaussian weights, and the conversion of plain networks to them."""

@@ -1,0 +1,89 @@
+"""Linear and convolutional layers with Gaussian weights."""
+
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from pacbayes.nn.parameter import GaussianParameter
+
+Layer = TypeVar("Layer", bound="GaussianLayer")
+
+
+class GaussianLayer(nn.Module):
+    """Every call draws fresh weights, in ``train()`` and ``eval()`` mode alike."""
+
+    weight: GaussianParameter
+    bias: GaussianParameter | None
+
+    def __init__(self, plain: nn.Linear | nn.Conv2d, prior_std: float | None) -> None:
+        """With no ``prior_std`` the layer starts at the fan-in scale, and ``fit`` chooses one."""
+        super().__init__()
+        std = plain.weight[0].numel() ** -0.5 if prior_std is None else prior_std
+        self.declares_std = prior_std is not None
+        self.weight = GaussianParameter(plain.weight, std)
+        self.bias = None if plain.bias is None else GaussianParameter(plain.bias, std)
+        # Kept for its shape and options. In a tuple, so that its tensors are not this module's.
+        self.template = (plain,)
+
+    @classmethod
+    def replacing(
+        cls: type[Layer], plain: Any, weight: GaussianParameter, bias: GaussianParameter | None
+    ) -> Layer:
+        """The layer that does what ``plain`` does, with these weights."""
+        layer = cls.__new__(cls)
+        GaussianLayer.__init__(layer, plain, None)
+        layer.weight, layer.bias = weight, bias
+        return layer
+
+    def kl(self) -> Tensor:
+        return self.weight.kl() if self.bias is None else self.weight.kl() + self.bias.kl()
+
+    def _draw(self) -> tuple[Tensor, Tensor | None]:
+        return self.weight(), None if self.bias is None else self.bias()
+
+
+class GaussianLinear(GaussianLayer):
+    """``nn.Linear`` with Gaussian weights, whose prior is centred on a fresh initialisation."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        prior_std: float | None = None,
+    ) -> None:
+        super().__init__(nn.Linear(in_features, out_features, bias), prior_std)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, *self._draw())
+
+    def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Mean and std of each output. Given ``x``, they are independent Gaussians."""
+        bias = self.bias
+        mean = F.linear(x, self.weight.mean, None if bias is None else bias.mean)
+        variance = F.linear(x * x, self.weight.variance, None if bias is None else bias.variance)
+        # The floor keeps the gradient finite for an all-zero row.
+        return mean, (variance + 1e-30).sqrt()
+
+    def per_row(self, x: Tensor) -> Tensor:
+        """Give each row its own draw. Exact only if the layer is applied once, to one vector."""
+        mean, std = self.moments(x)
+        return torch.addcmul(mean, std, torch.randn_like(mean))
+
+
+class GaussianConv2d(GaussianLayer):
+    """``nn.Conv2d`` with Gaussian weights. It takes the same arguments, and ``prior_std``."""
+
+    def __init__(self, *args: Any, prior_std: float | None = None, **kwargs: Any) -> None:
+        super().__init__(nn.Conv2d(*args, **kwargs), prior_std)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return convolve(self.template[0], x, *self._draw())
+
+
+def convolve(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Apply an ``nn.Conv2d``, padding mode and all, with other weights."""
+    return layer._conv_forward(x, weight.to(memory_format=torch.channels_last), bias)

@@ -1,0 +1,1 @@
+"""The sealed prior, the posterior on top of it, and the priors that need no training."""

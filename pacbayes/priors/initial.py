@@ -1,0 +1,55 @@
+"""Building the network that a prior starts from."""
+
+import copy
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from pacbayes.errors import PACBayesError
+from pacbayes.nn.conversion import is_constant, make_plain, tensors
+from pacbayes.runtime import seeded
+
+Factory = Callable[[], nn.Module]
+
+
+def build(
+    make_network: Factory, example: Tensor, *, seed: int
+) -> tuple[nn.Module, dict[str, Tensor]]:
+    """A plain float32 network of our own, and the stds that its Gaussian layers declared."""
+    if isinstance(make_network, nn.Module):
+        raise PACBayesError(
+            "Pass a function that builds the network, not the network. If it is already trained, "
+            'on other rows than these, pass lambda: network with prior="pretrained".'
+        )
+    with seeded("network", seed):
+        network = make_network()
+        if not isinstance(network, nn.Module):
+            raise PACBayesError(f"The factory returned {type(network).__name__}, not an nn.Module.")
+        if isinstance(network, torch.jit.ScriptModule):
+            raise PACBayesError(
+                "A TorchScript network cannot be given other weights. Pass its source."
+            )
+        if any(map(is_lazy, tensors(network).values())):
+            with torch.no_grad():
+                network.eval()(example.clone())
+        try:
+            network = copy.deepcopy(network)
+        except (RuntimeError, TypeError) as error:
+            reason = str(error).partition("\n")[0]
+            raise PACBayesError(f"The network cannot be copied: {reason}") from error
+        network, declared = make_plain(network.to("cpu").float())
+    return network.eval(), declared
+
+
+def trained_tensors(make_network: Factory, example: Tensor, *, seed: int) -> list[str]:
+    """Weights and running statistics that are neither constant nor changed by another seed."""
+    first, second = (build(make_network, example, seed=s)[0] for s in (seed, seed + 1))
+    others = tensors(second)
+    return [
+        name
+        for name, tensor in tensors(first).items()
+        if isinstance(tensor, nn.Parameter) or name.endswith(("running_mean", "running_var"))
+        if not is_constant(tensor) and name in others and torch.equal(tensor, others[name])
+    ]

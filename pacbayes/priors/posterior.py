@@ -1,0 +1,102 @@
+"""The trainable posterior, and the snapshot of it that is all the certifier takes."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from pacbayes.digests import arrays_digest
+from pacbayes.errors import PACBayesError
+from pacbayes.nn.layers import GaussianConv2d, GaussianLinear
+from pacbayes.nn.parameter import GaussianParameter
+from pacbayes.priors.prior import Prior, as_arrays
+
+
+@dataclass(frozen=True)
+class Gaussians:
+    """Means and stds in float32 on the CPU, by parameter name. They define Q."""
+
+    means: Mapping[str, Tensor]
+    stds: Mapping[str, Tensor]
+
+    def __post_init__(self) -> None:
+        for name, std in self.stds.items():
+            if not (self.means[name].isfinite() & (std * std).isfinite() & (std > 0)).all():
+                raise PACBayesError(
+                    f"The posterior of {name} holds NaN or infinite weights, or a std of zero: "
+                    "training diverged. Lower posterior.lr."
+                )
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return as_arrays(mean=self.means, std=self.stds)
+
+    def digest(self) -> str:
+        return arrays_digest(self.arrays())
+
+
+class Posterior(nn.Module):
+    """The prior's network with trainable Gaussian weights. Each call draws them afresh.
+
+    It starts at the prior. All else in the network stays frozen and in eval mode.
+    """
+
+    def __init__(self, prior: Prior) -> None:
+        super().__init__()
+        self.prior = prior
+        stages, means = prior.stages, prior.means
+        self.gaussians = {name: GaussianParameter(means[name], prior.stds[name]) for name in means}
+        local = {stages.names[name]: parameter for name, parameter in self.gaussians.items()}
+        self.stem, body = copy.deepcopy((stages.stem, stages.body))
+        self.body = _swap_layers(body, local) if stages.visible else _Functional(body, local)
+        self.eval()
+
+    def train(self, mode: bool = True) -> "Posterior":
+        # BatchNorm's statistics would move, and Dropout would change the predictor.
+        super().train(False)
+        self.training = mode
+        return self
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.body(self.stem(x))
+
+    def kl(self) -> Tensor:
+        """KL(Q‖P), differentiable. The certifier computes its own, in float64."""
+        return torch.stack([parameter.kl() for parameter in self.gaussians.values()]).sum()
+
+    @torch.no_grad()
+    def snapshot(self) -> Gaussians:
+        return Gaussians(
+            {name: p.mean.to("cpu", torch.float32) for name, p in self.gaussians.items()},
+            {name: p.std.to("cpu", torch.float32) for name, p in self.gaussians.items()},
+        )
+
+
+def _swap_layers(body: nn.Sequential, gaussians: Mapping[str, GaussianParameter]) -> nn.Sequential:
+    for index, layer in enumerate(list(body)):
+        if (weight := gaussians.get(f"{index}.weight")) is not None:
+            kind = GaussianLinear if isinstance(layer, nn.Linear) else GaussianConv2d
+            body[index] = kind.replacing(layer, weight, gaussians.get(f"{index}.bias"))
+    return body
+
+
+class _Functional(nn.Module):
+    """Any module, with its own ``forward``, called on drawn weights."""
+
+    def __init__(self, network: nn.Module, gaussians: Mapping[str, GaussianParameter]) -> None:
+        super().__init__()
+        self.network = network
+        self.names = list(gaussians)
+        self.gaussians = nn.ModuleList(gaussians.values())
+
+    def forward(self, x: Tensor) -> Tensor:
+        draws = {name: draw() for name, draw in zip(self.names, self.gaussians, strict=True)}
+        # cuDNN has no backward pass for a recurrent layer in eval mode.
+        recurrent = x.is_cuda and any(isinstance(m, nn.RNNBase) for m in self.network.modules())
+        if recurrent:
+            with torch.backends.cudnn.flags(enabled=False):
+                return functional_call(self.network, draws, (x,))
+        return functional_call(self.network, draws, (x,))

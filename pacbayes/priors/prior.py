@@ -1,0 +1,105 @@
+"""The sealed prior."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+from torch import Tensor, nn
+
+from pacbayes.data.rows import Rows
+from pacbayes.data.split import Split
+from pacbayes.digests import arrays_digest, prior_digest
+from pacbayes.errors import PACBayesError
+from pacbayes.nn.conversion import tensors
+from pacbayes.nn.stages import Stages
+from pacbayes.runtime import Curves
+from pacbayes.settings import LEARNT_KINDS, PriorKind
+
+
+def as_arrays(**groups: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
+    """Tensors as they are stored and digested, under the names ``group/name``."""
+    return {
+        f"{group}/{name}": tensor.detach().cpu().contiguous().numpy()
+        for group, members in groups.items()
+        for name, tensor in members.items()
+    }
+
+
+def rows_seen(kind: PriorKind, split: Split) -> Rows:
+    """The rows that may shape a prior. A private one sees the bound rows, and pays for that."""
+    return split.bound_rows if kind == "private" else split.prior_rows
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Prior:
+    """A frozen network whose Gaussian parameters, the keys of ``stds``, hold the prior's means.
+
+    ``example`` is a batch of zeros shaped like the inputs. ``seed`` is the one under which the
+    network was built. ``digest`` seals the tensors, the split and the rows that were seen.
+    """
+
+    kind: PriorKind
+    network: nn.Module = field(repr=False)
+    stds: Mapping[str, Tensor] = field(repr=False)
+    stages: Stages = field(repr=False)
+    example: Tensor = field(repr=False)
+    seed: int
+    split_digest: str
+    rows_digest: str
+    epsilon: float | None = None
+    statement: str | None = None
+    curves: Curves = field(default_factory=list, repr=False)
+    digest: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.network.eval().requires_grad_(False).zero_grad()
+        object.__setattr__(self, "digest", self._current_digest())
+
+    @property
+    def learnt(self) -> bool:
+        return self.kind in LEARNT_KINDS
+
+    @property
+    def means(self) -> dict[str, Tensor]:
+        return {name: self.network.get_parameter(name).detach() for name in self.stds}
+
+    @property
+    def fates(self) -> dict[str, str]:
+        """Every tensor of the network: ``gaussian`` and counted in KL, or ``frozen``."""
+        return {n: "gaussian" if n in self.stds else "frozen" for n in tensors(self.network)}
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return as_arrays(network=tensors(self.network), std=self.stds)
+
+    def check_seal(self) -> None:
+        # Mode is not weights: a caller's train() must neither change nor spoil the certificate.
+        for module in (self.network, self.stages.stem, self.stages.body):
+            module.eval()
+        if self._current_digest() != self.digest:
+            raise PACBayesError(
+                "The prior's tensors changed after it was sealed, so it may have seen the bound "
+                "rows. Learn a new prior, and train only the Posterior."
+            )
+
+    def check(self, split: Split) -> None:
+        """Refuse unless this is the prior that was sealed, and ``split`` the one it came from."""
+        self.check_seal()
+        if split.digest != self.split_digest:
+            raise PACBayesError(
+                f"This prior belongs to split {self.split_digest[:4]}, not {split.digest[:4]}, so "
+                "it may have seen the bound rows. Pass the original split or learn a new prior."
+            )
+        if rows_seen(self.kind, split).digest() != self.rows_digest:
+            raise PACBayesError(
+                "The rows were reshuffled or edited after the prior was learnt, so it may have "
+                "seen the bound rows. Restore their order or learn a new prior."
+            )
+
+    def _current_digest(self) -> str:
+        return prior_digest(
+            tensors=arrays_digest(self.arrays()),
+            split=self.split_digest,
+            rows=self.rows_digest,
+            kind=self.kind,
+            epsilon=self.epsilon,
+        )

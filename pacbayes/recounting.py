@@ -1,0 +1,139 @@
+"""Checking a run's counts against its data."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pacbayes.certificate import Certificate, Claim, Verification, verify
+from pacbayes.certificate.verification import ASSUMED, Mismatches
+from pacbayes.data.datasets import as_inputs, as_rows
+from pacbayes.data.rows import Inputs, Rows
+from pacbayes.data.split import Split
+from pacbayes.errors import PACBayesError
+from pacbayes.evaluation.certifier import Certifier
+from pacbayes.priors.initial import Factory
+from pacbayes.result import load
+from pacbayes.runtime import QUIET, Runtime
+
+SIGMAS = 4.0
+"""Two honest counts differ by more standard errors than this about once in 16,000."""
+
+
+def recount(
+    run: str | Path,
+    make_network: Factory,
+    train_set: Any,
+    test_set: Any = None,
+    *,
+    unlabelled: Any = None,
+    runtime: Runtime = QUIET,
+) -> Verification:
+    """``verify``, then count every error again and replay the trials. Raises on any mismatch."""
+    before = verify(run)
+    record, stored = before.certificate, load(run, make_network).predictors()
+    digests, found = record.digests, Mismatches()
+    split = Split(train_set, fraction=record.split.fraction, seed=record.split.seed)
+    for name, rows in (("prior_rows", split.prior_rows), ("bound_rows", split.bound_rows)):
+        found.compare(f"digests.{name}", getattr(digests, name), rows.digest(), "this data")
+    found.refuse(run)
+    if (digests.test_rows and test_set is None) or (digests.unlabelled_rows and unlabelled is None):
+        raise PACBayesError("This run has claims on test or unlabelled rows. Pass those rows too.")
+    test = as_rows(test_set) if digests.test_rows else None
+    extra = as_inputs(unlabelled) if digests.unlabelled_rows else None
+
+    certifier = Certifier(
+        *(stored.prior, stored.gaussians, split),
+        seed=record.seed,
+        runtime=runtime,
+        draw=stored.weights["draw"],
+    )
+    for name, digest in asdict(certifier.digests(test, extra)).items():
+        found.compare(f"digests.{name}", getattr(digests, name), digest, "this data")
+    found.compare("block_size", record.block_size, certifier.sampler.block_size, "the network")
+    found.refuse(run)
+
+    replay = _Replay(record, certifier, found)
+    replay.check_draw()
+    replay.check_trials()
+    replay.check_claims(test, extra)
+    found.refuse(run)
+    checked = (*before.checked, "the rows' digests, and the prior's seal on them", *replay.checked)
+    return Verification(record, checked, (*replay.unchecked, ASSUMED))
+
+
+class _Replay:
+    """Counts must match exactly, unless the run was made with other software or hardware."""
+
+    def __init__(self, record: Certificate, certifier: Certifier, found: Mismatches) -> None:
+        self.record, self.certifier, self.found = record, certifier, found
+        self.checked: list[str] = []
+        self.unchecked: list[str] = []
+        here = certifier.runtime.environment()
+        self.changes = ", ".join(
+            f"{key} was {record.versions.get(key)} and is {value}"
+            for key, value in here.items()
+            if key != "pacbayes" and record.versions.get(key) != value
+        )
+
+    def check_draw(self) -> None:
+        certifier = self.certifier
+        again = certifier.noise.weights(certifier.gaussians, "draw")
+        if all(torch.allclose(again[name], t, 1e-9, 1e-30) for name, t in certifier.draw.items()):
+            self.checked.append("that the drawn network is the first draw, not a chosen one")
+        elif self.record.versions.get("torch") != torch.__version__:
+            self.unchecked.append(f"that the drawn network is the first draw ({self.changes})")
+        else:
+            self.found.append("draw.safetensors is not the draw that digests.noise gives")
+
+    def check_trials(self) -> None:
+        record = self.record
+        replayed = self.certifier.histogram(record.trials)
+        if replayed == record.histogram:
+            self.checked.append(f"all {record.trials:,} trials, replayed exactly")
+        elif self.changes and _compatible(record.histogram, replayed, record.block_size):
+            self.checked.append(
+                f"the trials, statistically: their noise or a near-tie differs, as {self.changes}"
+            )
+        else:
+            self.found.compare("histogram", record.histogram, replayed, "replaying the trials")
+
+    def check_claims(self, test: Rows | None, unlabelled: Inputs | None) -> None:
+        counted = {(p, t): counts for p, t, counts in self.certifier.evidence(test, unlabelled)}
+        for index, claim in enumerate(self.record.claims):
+            path, counts = f"claims[{index}]", counted.get((claim.predictor, claim.theorem))
+            if counts is None:
+                self.found.append(f"{path}: the conditions of {claim.theorem} do not hold")
+            for key, value in (counts or {}).items():
+                recorded = claim.evidence[key]
+                if recorded != value and self.changes and self._excused(claim, key, value, test):
+                    self.checked.append(
+                        f"{path}.evidence.{key}, statistically: it is {value} here, not "
+                        f"{recorded}, from other noise or near-ties, as {self.changes}"
+                    )
+                else:
+                    self.found.compare(f"{path}.evidence.{key}", recorded, value, "recounting")
+        self.checked.append("the errors and disagreements of every fixed network, recounted")
+
+    def _excused(self, claim: Claim, key: str, value: float, test: Rows | None) -> bool:
+        certifier, gap = self.certifier, abs(claim.evidence[key] - value)
+        if key == "disagreements":
+            return gap <= SIGMAS * math.sqrt(2 * (value + 1))
+        if key != "errors":
+            return False
+        rows = test if test and claim.theorem == "test_set" else certifier.split.bound_rows
+        means = {"mean": certifier.gaussians.means, "prior": certifier.prior.means}
+        weights = means.get(claim.predictor, certifier.draw)
+        features = certifier.prior.stages.features(rows.inputs, certifier.runtime)
+        return gap <= certifier.sampler.near_ties(weights, features)
+
+
+def _compatible(recorded: Mapping[int, int], replayed: Mapping[int, int], block_size: int) -> bool:
+    """A two-sample test of total errors. The variance is the replay's, which cannot be forged."""
+    totals = [sum(errors * count for errors, count in h.items()) for h in (recorded, replayed)]
+    mean = totals[1] / sum(replayed.values())
+    variance = sum(count * (errors - mean) ** 2 for errors, count in replayed.items())
+    return abs(totals[0] - totals[1]) <= SIGMAS * math.sqrt(2 * (variance + block_size))

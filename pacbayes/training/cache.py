@@ -1,0 +1,102 @@
+"""A store of trained prior networks, so that jobs which share a prior train it once."""
+
+import inspect
+import json
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+from torch import nn
+
+from pacbayes.digests import arrays_digest, bytes_digest, digest
+from pacbayes.errors import PACBayesError
+from pacbayes.files import write_file
+from pacbayes.nn.conversion import load_tensors, tensors
+from pacbayes.priors.prior import as_arrays
+from pacbayes.runtime import Curves, Runtime, from_first_rank, rank
+
+PACKAGE = Path(__file__).parents[1]
+
+
+def network_key(network: nn.Module) -> str:
+    """A digest of a network's starting tensors, its options and the code that runs it."""
+    trainable = [name for name, p in network.named_parameters() if p.requires_grad]
+    options = [
+        {
+            key: value
+            for key, value in vars(module).items()
+            if type(value) in (int, float, str, bool)
+        }
+        for module in network.modules()
+    ]
+    starting = arrays_digest(as_arrays(network=tensors(network)))
+    return digest(starting, trainable, repr(options), _code(network), torch.__version__)
+
+
+def _code(network: nn.Module) -> list[str]:
+    """Digests of our training code, and of the project's files that the network's classes use."""
+    files = {*PACKAGE.glob("training/*.py"), PACKAGE / "data" / "augment.py"}
+    pending = [sys.modules.get(c.__module__) for m in network.modules() for c in type(m).__mro__]
+    while pending:
+        module = pending.pop()
+        path = Path(getattr(module, "__file__", None) or "")
+        if path in files or not path.is_file():
+            continue
+        files.add(path)
+        if not path.is_relative_to(PACKAGE) and not _is_installed(path):
+            pending += map(inspect.getmodule, list(vars(module).values()))
+    return sorted(bytes_digest(path.read_bytes()) for path in files)
+
+
+def _is_installed(path: Path) -> bool:
+    return "site-packages" in path.parts or path.is_relative_to(Path(inspect.__file__).parent)
+
+
+def train_once(
+    network: nn.Module, train: Callable[[], Curves], key: str, runtime: Runtime
+) -> Curves:
+    """Give ``network`` the weights stored under ``key``, or call ``train`` and store them.
+
+    The lock is held while training, so a parallel job waits and then gets the very same bits,
+    which is what lets the two count as one prior.
+    """
+    if runtime.prior_cache is None:
+        return train()
+    path = runtime.prior_cache / f"{key[:32]}.safetensors"
+    with ExitStack() as stack:
+        if rank() == 0:
+            try:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(FileLock(path.with_suffix(".lock")))
+            except OSError as error:
+                raise PACBayesError(f"Cannot write {path.parent}: {error.strerror}.") from error
+        stored = from_first_rank(_read(path) if rank() == 0 and path.exists() else None)
+        if stored is None:
+            curves = train()
+            if rank() == 0:
+                arrays = as_arrays(network=tensors(network))
+                notes = {"curves": json.dumps(curves), "digest": arrays_digest(arrays)}
+                write_file(path, save(arrays, notes))
+            return curves
+    load_tensors(network, stored[0])
+    for row in stored[1]:
+        runtime.listener(row)
+    return stored[1]
+
+
+def _read(path: Path) -> tuple[dict[str, torch.Tensor], Curves]:
+    damaged = PACBayesError(f"The cached prior {path} is damaged. Delete it and run again.")
+    try:
+        with safe_open(path, "pt") as file:
+            values = {key.removeprefix("network/"): file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+            notes = file.metadata()
+    except (OSError, SafetensorError) as error:
+        raise damaged from error
+    if arrays_digest(as_arrays(network=values)) != notes["digest"]:
+        raise damaged
+    return values, json.loads(notes["curves"])

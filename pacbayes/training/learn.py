@@ -1,0 +1,186 @@
+"""Making a prior of any kind, and sealing it."""
+
+import copy
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from pacbayes.data.rows import Rows
+from pacbayes.data.split import Split
+from pacbayes.digests import digest
+from pacbayes.errors import PACBayesError
+from pacbayes.nn.checks import find_problems, jittered, refuse
+from pacbayes.nn.conversion import HEAD, choose_gaussian, scale_of
+from pacbayes.nn.parameter import check_std
+from pacbayes.nn.stages import Stages
+from pacbayes.priors.initial import Factory, build, trained_tensors
+from pacbayes.priors.prior import Prior, rows_seen
+from pacbayes.priors.private import DEFAULT_EPSILON, head_weights, noisy_class_sums
+from pacbayes.runtime import QUIET, Curves, Runtime, world_size
+from pacbayes.settings import PriorKind, PriorSettings
+from pacbayes.training.cache import network_key, train_once
+from pacbayes.training.loop import train
+from pacbayes.training.prior_module import Augment, PriorModule
+
+RELATIVE_STD = {"split": 0.02, "pretrained": 0.05, "random": 0.5, "private": 1.0}
+PRETRAINED_STATEMENT = "The network's initial weights never saw these rows."
+PROBE_ROWS = 7
+
+
+def learn_prior(
+    make_network: Factory,
+    split: Split,
+    prior: PriorKind | PriorSettings = "split",
+    *,
+    gaussian: str | Sequence[str] | None = None,
+    augment: Augment | None = None,
+    seed: int = 0,
+    runtime: Runtime = QUIET,
+) -> Prior:
+    """Build the network, fit it as ``prior`` says, and seal it to ``split``.
+
+    ``gaussian`` chooses parameters by name, or ``"head"``. ``augment`` maps a batch of inputs to a
+    randomly changed one, and is used in this training alone.
+    """
+    settings = prior if isinstance(prior, PriorSettings) else PriorSettings(kind=prior)
+    _check_fit(settings, split, augment)
+    kind = settings.kind
+    statement = settings.statement or (PRETRAINED_STATEMENT if kind == "pretrained" else None)
+    if gaussian is None and kind in ("pretrained", "private"):
+        gaussian = HEAD
+
+    # These rows can only get the network refused, and only a throw-away copy runs on them.
+    probe = split.bound_rows.inputs[:PROBE_ROWS].clone()
+    example = probe.new_zeros((2, *probe.shape[1:]))
+    rows = rows_seen(kind, split)
+    rows_digest = rows.digest()
+    network, declared = build(make_network, example, seed=seed)
+    names, problems = choose_gaussian(
+        network, [gaussian] if isinstance(gaussian, str) else gaussian
+    )
+    if statement is None and (trained := trained_tensors(make_network, example, seed=seed)):
+        problems.append(
+            f"{', '.join(trained[:3])} came out the same under two seeds, so they may have been "
+            'trained on these rows (if they never saw them, declare prior="pretrained", or give '
+            "prior.statement)"
+        )
+    classes = int(torch.cat([split.prior_rows.labels, split.bound_rows.labels]).max()) + 1
+    refuse(problems + find_problems(jittered(network, names), probe, classes=classes))
+
+    curves: Curves = []
+    stages = None if kind == "split" else Stages(network, names, example)
+    if settings.learnt and len(rows) and settings.epochs:
+        if stages is not None:
+            for name, parameter in network.named_parameters():
+                parameter.requires_grad_(name in names)
+        key = ""
+        if runtime.prior_cache or runtime.checkpoints:
+            shaping = (rows_digest, settings.model_dump(), names, repr(augment), seed)
+            key = digest(network_key(network), shaping, repr(runtime.trainer), world_size())
+        fit = partial(_train, network, stages, rows, settings, augment, seed, runtime, key)
+        curves = train_once(network, fit, key, runtime)
+    # A stem that was trained is cut afterwards, so that no stale feature outlives training.
+    stages = stages or Stages(network.eval(), names, example)
+    epsilon = (settings.epsilon or DEFAULT_EPSILON) if kind == "private" else None
+    if epsilon is not None:
+        _set_private_head(stages, rows, epsilon, seed, runtime)
+    stds = {name: _std(network, name, settings, declared) for name in names}
+    if kind == "random" and stages.linear_head:
+        # A random head's opinions are noise, which the posterior would have to pay to undo.
+        for parameter in stages.body[-1].parameters():
+            nn.init.zeros_(parameter)
+    return Prior(
+        kind=kind,
+        network=network,
+        stds=stds,
+        stages=stages,
+        example=example,
+        seed=seed,
+        split_digest=split.digest,
+        rows_digest=rows_digest,
+        epsilon=epsilon,
+        statement=statement,
+        curves=curves,
+    )
+
+
+def _check_fit(settings: PriorSettings, split: Split, augment: Augment | None) -> None:
+    if settings.fraction and settings.fraction != split.fraction:
+        raise PACBayesError(
+            f"prior.fraction={settings.fraction}, but the Split has fraction={split.fraction}."
+        )
+    if settings.kind == "split" and not len(split.prior_rows):
+        raise PACBayesError("A split prior needs prior rows. Give the Split a fraction above 0.")
+    if augment is not None and not (settings.learnt and len(split.prior_rows)):
+        raise PACBayesError(
+            f"augment applies to a prior's training, and this {settings.kind} prior has none."
+        )
+    if settings.std is not None:
+        check_std(torch.tensor(settings.std, dtype=torch.float64), "every weight (prior.std)")
+
+
+def _train(
+    network: nn.Module,
+    stages: Stages | None,
+    rows: Rows,
+    settings: PriorSettings,
+    augment: Augment | None,
+    seed: int,
+    runtime: Runtime,
+    key: str,
+) -> Curves:
+    """Fit the whole network, or the body of ``stages``. ``rows`` are all that this can reach."""
+    validation = settings.validation_fraction
+    if validation is None:
+        # Labels of tables are noisy, and a network soon memorises them.
+        validation = 0.15 if rows.inputs[:1].ndim < 4 and len(rows) >= 200 else 0.0
+    stem = None
+    if stages is not None and augment is None:
+        rows = Rows(stages.features(rows.inputs, runtime), rows.labels)
+    elif stages is not None:
+        stem = copy.deepcopy(stages.stem)
+    module = PriorModule(
+        network if stages is None else stages.body,
+        rows,
+        settings,
+        validation_fraction=validation,
+        stem=stem,
+        augment=augment,
+        seed=seed,
+    )
+    train(module, runtime, key=key)
+    return module.curves
+
+
+def _set_private_head(
+    stages: Stages, rows: Rows, epsilon: float, seed: int, runtime: Runtime
+) -> None:
+    head = stages.body[0]
+    if not (stages.head_only and isinstance(head, nn.Linear)):
+        raise PACBayesError(
+            "prior=private needs a linear head on fixed features: use model=linear or "
+            "model=scattering, or make only the last linear layer Gaussian."
+        )
+    features = Rows(stages.features(rows.inputs, runtime), rows.labels)
+    sums = noisy_class_sums(features, classes=head.out_features, epsilon=epsilon, seed=seed)
+    with torch.no_grad():
+        head.weight.copy_(head_weights(sums))
+        if head.bias is not None:
+            head.bias.zero_()
+
+
+def _std(
+    network: nn.Module, name: str, settings: PriorSettings, declared: dict[str, Tensor]
+) -> Tensor:
+    if settings.std is not None:
+        std = torch.tensor(settings.std, dtype=torch.float32)
+    elif name in declared and settings.relative_std is None:
+        std = declared[name]
+    else:
+        std = scale_of(network, name) * (settings.relative_std or RELATIVE_STD[settings.kind])
+    if not std.isfinite().all():
+        raise PACBayesError(f"Training the prior diverged: {name} is not finite. Lower prior.lr.")
+    check_std(std, name)
+    return std
