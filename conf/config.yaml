@@ -1,0 +1,61 @@
+# docs/configuration.md describes every key. null picks a value that suits the data.
+defaults:
+  - _self_
+  - data: digits
+  - model: mlp
+  - prior: split
+  - logger: csv
+  - experiment: null
+  - sweep: null
+  - override hydra/job_logging: none
+
+seed: 0
+split_seed: 0
+prior_cache: null
+
+augment:
+  rotate: 0
+  scale: 0
+  shear: 0
+  shift: 0
+  warp: 0
+  flip: false
+
+objective: kl
+
+posterior:
+  epochs: null
+  lr: null
+  momentum: 0.9
+  batch_size: 250
+  surrogate: null
+  sampling: null
+  complexity_floor: null
+
+certificate:
+  delta: 0.05
+  theorem: null
+  trials: null
+  slack: null
+  priors_tried: 1
+  runs_tried: null
+
+trainer:
+  accelerator: cpu
+  devices: 1
+  num_nodes: 1
+  strategy: auto
+  precision: 32-true
+
+hydra:
+  # Hydra would write its own copy of the config before an existing run could be protected.
+  output_subdir: null
+  job:
+    name: pacbayes
+    chdir: false
+  help:
+    app_name: pacbayes train
+  run:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
+  sweep:
+    dir: multirun/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}

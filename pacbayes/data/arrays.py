@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from torch.utils.data import TensorDataset
 
 from pacbayes.data.array_inputs import conform, read_npz
 from pacbayes.data.cells import value_key
-from pacbayes.data.inputs import read_inputs
+from pacbayes.data.datasets import as_rows
 from pacbayes.data.labels import check_discrete, encode_labels, find_classes, hold_out
 from pacbayes.data.rows import Rows
 from pacbayes.data.task import Task
@@ -20,7 +22,6 @@ def load_arrays(
     path: str | Path,
     test_path: str | Path | None = None,
     test_fraction: float = 0.2,
-    unlabelled_path: str | Path | None = None,
     split_seed: int,
 ) -> Task:
     """Floats become float32, uint8 images floats in [0, 1], and other integers int64."""
@@ -35,8 +36,15 @@ def load_arrays(
     else:
         test_path = Path(test_path).expanduser()
         test = _rows(test_path, *_read(test_path), classes, description)
-    unlabelled = None if unlabelled_path is None else read_inputs(unlabelled_path, description)[0]
-    return Task(train, test, classes, description, unlabelled)
+    return Task(train, test, classes, description)
+
+
+def read_rows(path: Path) -> Rows:
+    """``x`` and ``y`` just as they are, for rows that were first given from Python."""
+    x, y = read_npz(path, ("x", "y"))
+    if len(x) != len(y) or {x.dtype.kind, y.dtype.kind} - set("biuf"):
+        raise PACBayesError(f"{path} must hold numbers, with one class number in y per row of x.")
+    return as_rows(TensorDataset(torch.from_numpy(x), torch.from_numpy(y)))
 
 
 def _read(path: Path) -> tuple[np.ndarray, list[str]]:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pacbayes.data.images import find_images, lazy_images
-from pacbayes.data.inputs import read_inputs
 from pacbayes.data.labels import encode_labels, find_classes, hold_out
 from pacbayes.data.layout import listing
 from pacbayes.data.rows import Rows
@@ -24,7 +23,6 @@ def load_image_folder(
     path: str | Path,
     test_path: str | Path | None = None,
     test_fraction: float = 0.2,
-    unlabelled_path: str | Path | None = None,
     size: int,
     channels: int,
     split_seed: int,
@@ -43,8 +41,7 @@ def load_image_folder(
     else:
         test = _rows(*_labelled_files(Path(test_path).expanduser()), classes, shape)
     description = describe("image", train.inputs) | {"white": 255}
-    unlabelled = None if unlabelled_path is None else read_inputs(unlabelled_path, description)[0]
-    return Task(train, test, classes, description, unlabelled)
+    return Task(train, test, classes, description)
 
 
 def _labelled_files(folder: Path) -> tuple[list[Path], list[str]]:

@@ -21,7 +21,6 @@ from pacbayes.data.columns import (
     find_notation,
 )
 from pacbayes.data.grid import read_grid
-from pacbayes.data.inputs import read_inputs
 from pacbayes.data.labels import check_discrete, encode_labels, find_classes
 from pacbayes.data.layout import Table, find_table, listing
 from pacbayes.data.rows import Rows
@@ -41,7 +40,6 @@ def load_table(
     label: str | int,
     test_path: str | Path | None = None,
     test_fraction: float = 0.2,
-    unlabelled_path: str | Path | None = None,
     drop: Sequence[str | int] = (),
     header: bool | None = None,
     split_seed: int,
@@ -99,8 +97,7 @@ def load_table(
     test_rows = rows.take(test) if len(test) else None
     if test_path is not None:
         test_rows = _test_rows(Path(test_path).expanduser(), description, classes)
-    unlabelled = None if unlabelled_path is None else read_inputs(unlabelled_path, description)[0]
-    return Task(rows.take(train), test_rows, classes, description, unlabelled)
+    return Task(rows.take(train), test_rows, classes, description)
 
 
 def _features(

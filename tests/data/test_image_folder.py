@@ -50,9 +50,9 @@ def test_rows_are_lazy_and_ignore_location_case_and_stray_files(folder, tmp_path
 
 def test_test_classes_are_matched_by_name(folder, tmp_path):
     test = fill(tmp_path / "test", "Bc")
-    task = load(folder, test_path=test, unlabelled_path=test)
+    task = load(folder, test_path=test)
     assert task.test.labels.tolist() == [1] * 5 + [2] * 5
-    assert (len(task.train), len(task.unlabelled)) == (15, 10)
+    assert (len(task.train), len(read_inputs(test, task.description)[0])) == (15, 10)
     with pytest.raises(PACBayesError, match=r"'d' .* not one of the training classes"):
         load(folder, test_path=fill(test, "d"))
 

@@ -1,0 +1,5 @@
+kind: arrays
+path: null
+test_path: null
+test_fraction: 0.2
+unlabelled_path: null

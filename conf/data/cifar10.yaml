@@ -1,0 +1,3 @@
+kind: cifar10
+root: null  # $PACBAYES_DATA, else the user's cache folder
+unlabelled_path: null

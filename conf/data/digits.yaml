@@ -1,0 +1,3 @@
+kind: digits
+test_fraction: 0.2
+unlabelled_path: null

@@ -1,0 +1,3 @@
+kind: fashion_mnist
+root: null  # $PACBAYES_DATA, else the user's cache folder
+unlabelled_path: null

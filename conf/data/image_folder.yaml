@@ -1,0 +1,7 @@
+kind: image_folder
+path: null
+test_path: null
+test_fraction: 0.2
+unlabelled_path: null
+size: null  # model.image_size if there is one, else 32
+channels: 3

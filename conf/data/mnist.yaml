@@ -1,0 +1,3 @@
+kind: mnist
+root: null  # $PACBAYES_DATA, else the user's cache folder
+unlabelled_path: null

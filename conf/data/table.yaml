@@ -1,0 +1,13 @@
+kind: table
+path: null
+test_path: null
+test_fraction: 0.2
+unlabelled_path: null
+label: null
+drop: []
+header: null
+kinds: null
+decimal: null
+day_first: null
+sheet: null
+encoding: null

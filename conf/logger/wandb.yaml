@@ -1,0 +1,2 @@
+kind: wandb
+project: pacbayes

@@ -1,0 +1,5 @@
+kind: custom
+gaussian: null
+factory: null
+args: {}
+weights: null

@@ -1,0 +1,3 @@
+kind: linear
+gaussian: null
+standardize: true

@@ -1,0 +1,6 @@
+kind: scattering
+gaussian: null
+deskew: true
+basis: strokes
+components: 100
+whitening: 0.25

@@ -1,0 +1,11 @@
+kind: pretrained
+fraction: 0.5
+relative_std: 0.05
+std: null
+epochs: 20
+lr: null
+batch_size: null
+weight_decay: 0.05
+label_smoothing: 0.1
+validation_fraction: null
+statement: null

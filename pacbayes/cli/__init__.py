@@ -1,0 +1,85 @@
+"""The command line. This package is the only code that knows Hydra."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from pacbayes._version import __version__
+from pacbayes.cli import commands
+from pacbayes.cli.console import show_error, show_notices
+from pacbayes.errors import PACBayesError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    show_notices()
+    try:
+        if arguments[:1] == ["train"]:
+            from pacbayes.cli.train import train
+
+            train(arguments[1:])
+        else:
+            options = _parser().parse_args(arguments)
+            getattr(commands, options.command)(options)
+    except PACBayesError as error:
+        show_error(error)
+        return 1
+    except OSError as error:
+        show_error(f"{error.filename or 'A file operation failed'}: {error.strerror or error}.")
+        return 1
+    except KeyboardInterrupt as interruption:
+        show_error(f"Interrupted. {interruption}".strip())
+        return 130
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "pacbayes", description="Certify a neural network's error on unseen data."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    add = parser.add_subparsers(dest="command", required=True).add_parser
+
+    def on_run(name: str, purpose: str, *, network: bool = True) -> argparse.ArgumentParser:
+        command = add(name, help=purpose, description=purpose)
+        command.add_argument("run", type=_folder, metavar="RUN", help="a run's folder")
+        if network:
+            command.add_argument("--factory", metavar="MODULE.NAME", help="a custom model's code")
+        return command
+
+    add("train", help="train and certify; takes Hydra overrides such as data=mnist")
+
+    verify = on_run("verify", "check every claim of a run")
+    verify.add_argument("--recount", action="store_true", help="count the errors again")
+    verify.add_argument("--accelerator", default="cpu", help="the device for --recount")
+
+    predict = on_run("predict", "label new inputs, as CSV")
+    predict.add_argument(
+        "input", type=Path, metavar="INPUT", help="in a format that training reads"
+    )
+    predictors = ("draw", "mean", "prior", "ensemble", "randomized")
+    predict.add_argument("--predictor", choices=predictors, default="draw")
+    predict.add_argument("-o", "--output", type=Path, help="a new file; default: standard output")
+
+    on_run("report", "write report.html for a run or a sweep", network=False)
+
+    compare = on_run("compare", "set the certificate beside classical bounds and baselines")
+    compare.add_argument("--cross-validation", action="store_true", help="add k-fold and nested")
+    compare.add_argument("--knn", action="store_true", help="add kNN and bagged kNN")
+
+    for command in (verify, compare):
+        command.add_argument("--data", type=Path, help="where data.path or data.root is now")
+        command.add_argument("--test-data", type=Path, help="where data.test_path is now")
+        command.add_argument("--unlabelled-data", type=Path, help="and data.unlabelled_path")
+
+    study = add("study", help="run an experiment on distributions whose risk is known")
+    study.add_argument("name", choices=("audit", "knn", "hyperplanes"))
+    study.add_argument("flags", nargs=argparse.REMAINDER, help="NAME --help lists them")
+    return parser
+
+
+def _folder(text: str) -> Path:
+    path = Path(text)
+    return path.parent if path.name == "certificate.json" else path

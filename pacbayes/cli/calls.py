@@ -1,0 +1,38 @@
+"""Checking a config group's keys against the function that they are the arguments of."""
+
+import inspect
+import typing
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from pydantic import ConfigDict, ValidationError, create_model
+
+from pacbayes.errors import PACBayesError
+from pacbayes.settings import explain
+
+CHECKS = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+def checked_arguments(
+    function: Callable[..., Any], values: Mapping[str, Any], *, prefix: str, ours: Mapping[str, Any]
+) -> dict[str, Any]:
+    """``values`` as the keyword-only arguments of ``function``, with those of ``ours`` it takes.
+
+    A value of null stands for the function's default.
+    """
+    hints = typing.get_type_hints(function, include_extras=True)
+    parameters = inspect.signature(function).parameters
+    fields: dict[str, Any] = {
+        name: (hints[name], ... if p.default is p.empty else p.default)
+        for name, p in parameters.items()
+        if p.kind is p.KEYWORD_ONLY and name not in ours
+    }
+    given = {key: value for key, value in values.items() if value is not None or key not in fields}
+    for name, (_, default) in fields.items():
+        if default is ... and name not in given:
+            raise PACBayesError(f"{prefix}{name} is not set. Add {prefix}{name}=… to the command.")
+    try:
+        model = create_model("Arguments", __config__=CHECKS, **fields)(**given)
+    except ValidationError as error:
+        raise explain(error, prefix=prefix, known=fields) from None
+    return dict(model) | {name: value for name, value in ours.items() if name in parameters}

@@ -1,0 +1,71 @@
+"""The commands that read a saved run, and ``study``. Each imports only what it needs."""
+
+import inspect
+from argparse import ArgumentParser, Namespace
+from importlib import import_module
+from pathlib import Path
+
+from pacbayes.errors import PACBayesError
+
+
+def verify(options: Namespace) -> None:
+    from pacbayes import certificate
+    from pacbayes.reporting.wording import headline
+
+    outcome = certificate.verify(options.run)
+    if options.recount:
+        from pacbayes.cli.runs import run_factory, run_task
+        from pacbayes.recounting import recount
+        from pacbayes.runtime import Runtime
+
+        make_network, task = (
+            run_factory(options.run, options.factory),
+            run_task(options.run, options),
+        )
+        runtime = Runtime(trainer={"accelerator": options.accelerator}, progress=True)
+        outcome = recount(
+            options.run,
+            make_network,
+            task.train,
+            task.test,
+            unlabelled=task.unlabelled,
+            runtime=runtime,
+        )
+    elif options.data or options.test_data or options.unlabelled_data or options.factory:
+        raise PACBayesError("The data and the factory are read only with --recount. Add it.")
+    print(f"Verified. {headline(outcome.certificate)}")
+    for title, items in (("Checked", outcome.checked), ("Not checked", outcome.not_checked)):
+        print(f"{title}:", *(f"  - {item}" for item in items), sep="\n")
+
+
+def predict(options: Namespace) -> None:
+    from pacbayes.cli import predict as command
+
+    command.predict(options)
+
+
+def report(options: Namespace) -> None:
+    from pacbayes.reporting.report import write_report
+
+    print(write_report(options.run))
+
+
+def compare(options: Namespace) -> None:
+    from pacbayes.cli import compare as command
+
+    command.compare(options)
+
+
+def study(options: Namespace) -> None:
+    """A study's keyword arguments are its flags."""
+    module = import_module(f"pacbayes.studies.{options.name}")
+    parser = ArgumentParser(f"pacbayes study {options.name}", description=module.__doc__)
+    parser.add_argument("--out", type=Path, default=Path("studies", options.name))
+    for name, parameter in inspect.signature(module.run).parameters.items():
+        if parameter.kind is parameter.KEYWORD_ONLY:
+            flag, default = f"--{name.replace('_', '-')}", parameter.default
+            parser.add_argument(
+                flag, type=type(default), default=default, help=f"default {default}"
+            )
+    arguments = vars(parser.parse_args(options.flags))
+    print(module.run(arguments.pop("out"), **arguments))

@@ -1,0 +1,86 @@
+"""One run, from a checked config to a saved folder."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pacbayes.certificate import Certificate
+from pacbayes.cli.config import Config
+from pacbayes.cli.folder import CHECKPOINTS, claimed
+from pacbayes.cli.networks import network_factory
+from pacbayes.cli.tasks import load_task
+from pacbayes.data.augment import Affine
+from pacbayes.pipeline import Plan, run
+from pacbayes.reporting.dashboards import open_dashboard
+from pacbayes.reporting.report import write_report
+from pacbayes.reporting.summary import print_summary
+from pacbayes.result import Result
+from pacbayes.runtime import Runtime, from_first_rank, join_ranks, rank
+from pacbayes.training.loop import check_trainer_settings
+
+
+def run_job(config: Config, folder: Path, *, sweep: str | None = None) -> None:
+    """Run on this rank. Only the first writes. ``sweep`` names the job's group on a dashboard."""
+    check_trainer_settings(config.trainer)
+    runtime = Runtime(trainer=config.trainer, progress=True)
+    join_ranks(runtime.device)
+    folder = from_first_rank(folder)
+    runtime = replace(
+        runtime,
+        checkpoints=folder / CHECKPOINTS,
+        prior_cache=Path(config.prior_cache or folder / CHECKPOINTS).expanduser(),
+    )
+    work = _prepare(config)
+    if rank() > 0:
+        work(runtime)
+        return
+    resolved = config.model_dump()
+    with ExitStack() as stack:
+        stack.enter_context(claimed(folder, resolved))
+        dashboard = stack.enter_context(
+            open_dashboard(config.logger, folder, resolved, group=sweep)
+        )
+        result = work(replace(runtime, listener=dashboard.log))
+        with runtime.stage("Saving", 1):
+            result.save(folder)
+            write_report(folder)
+        certificate = Certificate.read(folder)
+        dashboard.publish(certificate, result.metrics)
+    print_summary(certificate, result.metrics, folder)
+
+
+def _prepare(config: Config) -> Callable[[Runtime], Result]:
+    """Read the data and check the model's settings, before anything is written."""
+    affine = Affine(**config.augment)
+    prior, posterior, certificate = config.stages()
+    plan = Plan(
+        prior=prior,
+        posterior=posterior,
+        certificate=certificate,
+        gaussian=config.gaussian,
+        augment=None if affine == Affine() else affine,
+        seed=config.seed,
+    )
+    task, split = load_task(config.model_dump())
+    model = {key: value for key, value in config.model.items() if key != "weights"}
+    inputs = {**task.description, "classes": list(task.classes), "model": model}
+    make_network = network_factory(config.model, inputs)
+    test, unlabelled = task.test, task.unlabelled  # The split has its own copy of the other rows.
+
+    def work(runtime: Runtime) -> Result:
+        result = run(make_network, split, test, unlabelled, plan, runtime)
+        return replace(result, inputs=inputs, metrics={**result.metrics, **_truth(result, inputs)})
+
+    return work
+
+
+def _truth(result: Result, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    if "distribution" not in inputs:
+        return {}
+    from pacbayes.data.synthetic import MarginDistribution
+    from pacbayes.studies.truth import true_risks
+
+    distribution = MarginDistribution(**inputs["distribution"])
+    return {"true_risk": true_risks(result, distribution), "bayes_risk": distribution.bayes_risk}

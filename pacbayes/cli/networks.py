@@ -1,0 +1,116 @@
+"""From the ``model`` group to a network factory, preprocessing included."""
+
+import inspect
+import math
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from pacbayes.cli.calls import checked_arguments
+from pacbayes.errors import PACBayesError
+from pacbayes.models import standard
+from pacbayes.models.pretrained import load_weights, timm_classifier
+from pacbayes.models.scattering import scattering_classifier
+from pacbayes.models.table_encoder import TableEncoder
+from pacbayes.priors.initial import Factory
+
+STANDARD = ("mlp", "cnn", "linear")
+
+
+def network_factory(
+    model: Mapping[str, Any], inputs: Mapping[str, Any], *, restoring: bool = False
+) -> Factory:
+    """``inputs`` is the task's description, with its ``classes``.
+
+    When ``restoring``, stored tensors are about to be loaded, so none is fetched or fitted.
+    """
+    options = {key: value for key, value in model.items() if key not in ("kind", "gaussian")}
+    kind, shape, classes = model.get("kind"), tuple(inputs["shape"]), len(inputs["classes"])
+    if kind not in BUILDERS:
+        raise PACBayesError(f"model={kind} is not one of {', '.join(BUILDERS)}.")
+    standardize = kind in STANDARD and options.pop("standardize", True)
+    if not isinstance(standardize, bool):
+        raise PACBayesError(f"model.standardize={standardize!r} must be true or false.")
+    if inputs["kind"] == "table":
+        shape = (TableEncoder(dict(inputs)).out_features,)
+    ours = {"fit_basis": not restoring}
+    arguments = checked_arguments(BUILDERS[kind], options, prefix="model.", ours=ours)
+    if restoring:
+        arguments |= {k: v for k, v in (("weights", None), ("pretrained", False)) if k in arguments}
+
+    def make_network() -> nn.Module:
+        network = BUILDERS[kind](shape, classes, **arguments)
+        first: nn.Module | None = None
+        if inputs["kind"] == "table":
+            first = TableEncoder(dict(inputs))
+        elif inputs["kind"] == "array" and kind in STANDARD:
+            first = standard.ScaleArrays(shape, learn=standardize)
+        elif standardize:
+            first = standard.Standardize()
+        if first is None:
+            return network
+        layers = {"network": network} if kind == "custom" else dict(network.named_children())
+        return nn.Sequential(OrderedDict({"preprocess": first} | layers))
+
+    return make_network
+
+
+def import_factory(path: str) -> Callable[..., nn.Module]:
+    """``mynet.Net`` or ``mynet:Net``, from the working directory or an installed package."""
+    module, _, name = path.replace(":", ".").rpartition(".")
+    if not module:
+        raise PACBayesError(f"The factory {path!r} must be written module.Name, as in mynet.Net.")
+    if str(Path.cwd()) not in sys.path:
+        sys.path.insert(0, str(Path.cwd()))
+    try:
+        return getattr(import_module(module), name)
+    except (ImportError, AttributeError, SyntaxError) as error:
+        raise PACBayesError(f"The factory {path} cannot be imported: {error}.") from error
+
+
+def custom_network(
+    input_shape: tuple[int, ...],
+    classes: int,
+    *,
+    factory: str,
+    args: dict[str, Any] | None = None,
+    weights: str | None = None,
+) -> nn.Module:
+    """Call a user's factory with ``args``, and with the sizes that it asks for by name."""
+    make = import_factory(factory)
+    sizes = {
+        "input_shape": input_shape,
+        "in_features": math.prod(input_shape),
+        "in_channels": input_shape[0] if input_shape else 1,
+        "num_classes": classes,
+    }
+    try:
+        signature = inspect.signature(make)
+        arguments = {k: v for k, v in sizes.items() if k in signature.parameters} | (args or {})
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise PACBayesError(
+            f"model.factory={factory} cannot be called: {error}. Give its arguments as "
+            "+model.args.NAME=VALUE."
+        ) from error
+    network = make(**arguments)
+    if not isinstance(network, nn.Module):
+        raise PACBayesError(f"{factory} returned {type(network).__name__}, not an nn.Module.")
+    if weights:
+        load_weights(network, Path(weights))
+    return network
+
+
+BUILDERS: dict[Any, Callable[..., nn.Module]] = {
+    "mlp": standard.mlp,
+    "cnn": standard.cnn,
+    "linear": standard.linear,
+    "scattering": scattering_classifier,
+    "timm": timm_classifier,
+    "custom": custom_network,
+}

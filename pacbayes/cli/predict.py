@@ -1,0 +1,44 @@
+"""The ``predict`` command."""
+
+import sys
+from argparse import Namespace
+
+from pacbayes.certificate import Certificate, verify
+from pacbayes.cli.runs import run_factory
+from pacbayes.data.inputs import read_inputs
+from pacbayes.errors import PACBayesError
+from pacbayes.files import write_file
+from pacbayes.reporting.tables import csv_text
+from pacbayes.reporting.wording import PREDICTORS, guarantee, headline
+from pacbayes.result import load
+
+
+def predict(options: Namespace) -> None:
+    if options.output and options.output.exists():
+        raise PACBayesError(f"{options.output} exists. Choose another name, or delete it first.")
+    verify(options.run)  # Before inputs.json is trusted to describe the network.
+    result = load(options.run, run_factory(options.run, options.factory))
+    inputs, names = read_inputs(options.input, dict(result.inputs))
+    guesses, agreement = result.predict_with_agreement(inputs, options.predictor)
+    classes = result.inputs.get("classes", [])
+    columns = {
+        "row": names,
+        "prediction": [classes[g] if g < len(classes) else str(g) for g in guesses.tolist()],
+    }
+    if agreement is not None:
+        columns["agreement"] = [f"{share:.3f}" for share in agreement.tolist()]
+    text = csv_text(list(columns), zip(*columns.values(), strict=True))
+    if options.output:
+        write_file(options.output, text)
+    else:
+        sys.stdout.write(text)
+    print(_applicable(result.certificate, options.predictor), file=sys.stderr)
+
+
+def _applicable(certificate: Certificate, predictor: str) -> str:
+    if predictor == "randomized":
+        return headline(certificate)
+    claims = [guarantee(claim) for claim in certificate.claims if claim.predictor == predictor]
+    if len(claims) > 1:
+        claims.append("Each claim holds by itself; together they hold at the sum of their deltas.")
+    return "\n".join(claims) or f"No guarantee applies to the {PREDICTORS[predictor]}."

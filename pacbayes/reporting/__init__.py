@@ -1,0 +1,1 @@
+"""The terminal summary, dashboards and the HTML report."""

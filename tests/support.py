@@ -1,0 +1,39 @@
+"""Small problems and quick settings that many tests share."""
+
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import pacbayes as pb
+
+QUICK = (
+    "model.width=16",
+    "model.depth=1",
+    "prior.epochs=2",
+    "posterior.epochs=1",
+    "certificate.trials=2000",
+)
+"""Overrides for a run of the default model that takes about a second."""
+
+
+def blobs(rows=200, *, shape=(4,), classes=2, seed=0, spread=0.7):
+    """Gaussian clusters, one a class. The centres are the same for every seed."""
+    centres = torch.randn(classes, *shape, generator=torch.Generator().manual_seed(1234))
+    generator = torch.Generator().manual_seed(seed)
+    labels = torch.randint(classes, (rows,), generator=generator)
+    noise = torch.randn(rows, *shape, generator=generator)
+    return TensorDataset(centres[labels] + spread * noise, labels)
+
+
+def small_mlp():
+    return nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+
+
+def quick_fit(make_network=small_mlp, train=None, test=None, *, kind="split", **options):
+    defaults = {
+        "prior": pb.PriorSettings(kind=kind, epochs=2),
+        "posterior": pb.PosteriorSettings(epochs=2),
+        "trials": 300,
+        "progress": False,
+    }
+    return pb.fit(make_network, blobs() if train is None else train, test, **defaults | options)
