@@ -1,0 +1,201 @@
+"""What the audit repeats. Each case certifies a fresh sample, and sets each bound by its truth."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import product
+
+import torch
+from torch import Tensor, nn
+
+from pacbayes.bounds.binomial import clopper_pearson
+from pacbayes.bounds.budget import Budget
+from pacbayes.data.rows import Rows
+from pacbayes.data.split import Split
+from pacbayes.data.synthetic import MarginDistribution
+from pacbayes.evaluation.certifier import certify
+from pacbayes.pipeline import fit
+from pacbayes.priors.posterior import Posterior
+from pacbayes.result import Result
+from pacbayes.runtime import QUIET
+from pacbayes.settings import PosteriorSettings, PriorSettings
+from pacbayes.studies.truth import true_risk
+from pacbayes.training.learn import learn_prior
+from pacbayes.training.loop import train
+from pacbayes.training.posterior_module import PACBayesModule
+
+DELTA = 0.2
+ROWS, TEST_ROWS = 400, 200
+ROW_TRIALS, BLOCK_TRIALS = 10_000, 200
+POINTS = 2**13
+RULES = 32
+
+# A low Bayes risk, 0.075, keeps the bounds far from vacuous. The noise lets a prior memorise, so
+# that bound rows which reached it would show in the honest cases as they do in the control.
+NOISY = MarginDistribution("massart", gap=0.35, noise_dimensions=RULES)
+# The private mechanism's own noise grows with the dimension, and would drown so few rows.
+PLAIN = MarginDistribution("massart", gap=0.35, noise_dimensions=1)
+
+# A few large steps: Lightning's cost for each step is most of the audit's time.
+PRIOR = PriorSettings(epochs=4, batch_size=70, lr=0.1, relative_std=0.3, validation_fraction=0)
+POSTERIOR = PosteriorSettings(epochs=3, batch_size=ROWS, lr=10)
+
+Key = tuple[str, str]
+"""A claim's predictor and theorem."""
+RANDOMIZED: Key = ("randomized", "pac_bayes")
+HOLDOUT: Key = ("prior", "holdout")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    claim: Key
+    bound: float
+    risk: float
+
+
+@dataclass(frozen=True)
+class Case:
+    """``repeat`` maps a seed to outcomes. A control breaks an assumption, and has to fail."""
+
+    name: str
+    repeat: Callable[[int], Iterator[Outcome]]
+    control: bool = False
+
+
+class _Centre(nn.Module):
+    """A private head has no bias, so its boundary has to pass through the origin."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return 2 * x - 1
+
+
+class _Opaque(nn.Module):
+    """A forward of its own hides the layers, so the certifier has to use block trials."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers = _mlp()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layers(x)
+
+
+def _mlp() -> nn.Module:
+    return nn.Sequential(
+        _Centre(), nn.Linear(1 + NOISY.noise_dimensions, 8), nn.ReLU(), nn.Linear(8, 2)
+    )
+
+
+def _linear(law: MarginDistribution = NOISY) -> nn.Module:
+    return nn.Sequential(_Centre(), nn.Linear(1 + law.noise_dimensions, 2))
+
+
+def _sample(law: MarginDistribution, seed: int) -> tuple[Rows, Rows]:
+    """Training rows and test rows."""
+    rows = law.sample(ROWS + TEST_ROWS, seed)
+    return rows.take(torch.arange(ROWS)), rows.take(torch.arange(ROWS, len(rows)))
+
+
+_fit = partial(
+    fit, prior=PRIOR, posterior=POSTERIOR, delta=DELTA, trials=ROW_TRIALS, progress=False
+)
+
+
+def _bounds(result: Result) -> dict[Key, float]:
+    claims = {(c.predictor, c.theorem): c.bound for c in result.certificate.claims}
+    return {RANDOMIZED: result.certificate.bound, **claims}
+
+
+def _outcomes(results: Sequence[Result], law: MarginDistribution) -> Iterator[Outcome]:
+    """For each claim the lowest bound among the runs, with the truth for the run that gave it."""
+    risk = cache(lambda result, predictor: true_risk(result, law, predictor, points=POINTS))
+    for claim in _bounds(results[0]):
+        best = min(results, key=lambda result: _bounds(result)[claim])
+        yield Outcome(claim, _bounds(best)[claim], risk(best, claim[0]))
+
+
+def per_row(seed: int) -> Iterator[Outcome]:
+    return _outcomes([_fit(_mlp, *_sample(NOISY, seed), seed=seed)], NOISY)
+
+
+def blocks(seed: int) -> Iterator[Outcome]:
+    return _outcomes([_fit(_Opaque, *_sample(NOISY, seed), trials=BLOCK_TRIALS, seed=seed)], NOISY)
+
+
+def data_free(seed: int) -> Iterator[Outcome]:
+    """The posterior learns everything from the bound rows, so here KL is what pays for it."""
+    posterior = PosteriorSettings(epochs=5, batch_size=ROWS, lr=20)
+    result = _fit(_linear, *_sample(NOISY, seed), prior="random", posterior=posterior, seed=seed)
+    return _outcomes([result], NOISY)
+
+
+def private(seed: int) -> Iterator[Outcome]:
+    prior = PriorSettings(kind="private", epsilon=0.1, std=0.3)
+    result = _fit(partial(_linear, PLAIN), *_sample(PLAIN, seed), prior=prior, seed=seed)
+    return _outcomes([result], PLAIN)
+
+
+def sweep(seed: int) -> Iterator[Outcome]:
+    """Two priors with two posteriors each. As in a real sweep, a prior is trained only once."""
+    rows, test = _sample(NOISY, seed)
+    split = Split(rows)
+    grid = [PRIOR.model_copy(update={"lr": lr}) for lr in (0.3, 0.6)]
+    priors = [learn_prior(_linear, split, settings, seed=seed) for settings in grid]
+    runs = list(product(priors, (3.0, 20.0)))
+    results = []
+    for prior, lr in runs:
+        posterior = Posterior(prior)
+        settings = POSTERIOR.model_copy(update={"lr": lr})
+        train(PACBayesModule(posterior, split, settings, delta=DELTA, seed=seed), QUIET)
+        certificate = certify(
+            *(posterior, split),
+            delta=DELTA,
+            trials=ROW_TRIALS,
+            priors_tried=len(priors),
+            runs_tried=len(runs),
+            test_set=test,
+            seed=seed,
+        )
+        results.append(Result(posterior, certificate))
+    return _outcomes(results, NOISY)
+
+
+def leaked_prior(seed: int) -> Iterator[Outcome]:
+    """The prior of ``per_row``, certified on the rows it learnt from under a false declaration."""
+    split = Split(NOISY.sample(ROWS, seed))
+    network = learn_prior(_mlp, split, PRIOR, seed=seed).network
+    lie = PriorSettings(kind="pretrained", fraction=0, relative_std=PRIOR.relative_std)
+    result = _fit(lambda: network, split.prior_rows, prior=lie, gaussian="*", seed=seed)
+    risk = true_risk(result, NOISY, "randomized", points=POINTS)
+    yield Outcome(RANDOMIZED, result.certificate.bound, risk)
+
+
+def _rules(inputs: Tensor) -> Tensor:
+    """Each column's rule blurs x with a noise dimension of its own, so they err on other rows."""
+    return inputs[:, :1] - 0.5 + 1.5 * (inputs[:, 1:] - 0.5) > 0
+
+
+@cache
+def _rule_risk(rule: int) -> float:
+    return NOISY.true_risk(lambda inputs: _rules(inputs)[:, rule])
+
+
+def best_holdout(seed: int, *, priors_tried: int) -> Iterator[Outcome]:
+    """The lowest hold-out bound among ``RULES`` fixed rules, paying for ``priors_tried``."""
+    rows = NOISY.sample(TEST_ROWS, seed)
+    errors, rule = (_rules(rows.inputs[:]) != rows.labels[:, None]).sum(dim=0).min(dim=0)
+    delta = Budget(delta=DELTA, priors_tried=priors_tried).holdout
+    bound = clopper_pearson(errors=int(errors), n=len(rows), delta=delta)
+    yield Outcome(HOLDOUT, bound, _rule_risk(int(rule)))
+
+
+CASES = (
+    Case("per-row trials", per_row),
+    Case("block trials", blocks),
+    Case("data-free prior", data_free),
+    Case("private prior", private),
+    Case("best of a sweep", sweep),
+    Case(f"best of {RULES}, δ shared", partial(best_holdout, priors_tried=RULES)),
+    Case(f"best of {RULES}, δ unshared", partial(best_holdout, priors_tried=1), control=True),
+    Case("prior saw the bound rows", leaked_prior, control=True),
+)
