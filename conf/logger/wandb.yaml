@@ -1,2 +1,7 @@
 kind: wandb
 project: pacbayes
+entity: null
+name: null
+group: null # By default the jobs of a sweep form one group.
+tags: null
+mode: null # online, offline or disabled. By default wandb's own, or offline if it has no key.

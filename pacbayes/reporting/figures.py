@@ -1,9 +1,12 @@
 """The look that all figures share, and the writing of a figure and of its numbers."""
 
 import csv
+import io
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -15,9 +18,12 @@ BLUE, ORANGE, GREEN, RED, PURPLE = PALETTE[:5]
 GREY = "#666666"
 
 
-def new_figure(*, rows: int = 1, columns: int = 1) -> tuple[Figure, list[Axes]]:
+def new_figure(
+    *, rows: int = 1, columns: int = 1, panel_size: tuple[float, float] = (5.4, 4.2)
+) -> tuple[Figure, list[Axes]]:
     """A figure and its panels in reading order. It needs no display and no global state."""
-    figure = Figure(figsize=(5.4 * columns, 4.2 * rows), layout="constrained")
+    width, height = panel_size
+    figure = Figure(figsize=(width * columns, height * rows), layout="constrained")
     panels = list(figure.subplots(rows, columns, squeeze=False).flat)
     for panel in panels:
         panel.set_prop_cycle(color=PALETTE)
@@ -25,6 +31,23 @@ def new_figure(*, rows: int = 1, columns: int = 1) -> tuple[Figure, list[Axes]]:
         panel.grid(color="#E6E6E6", linewidth=0.8)
         panel.set_axisbelow(True)
     return figure, panels
+
+
+def literal(text: object, *, width: int = 32) -> str:
+    """A user's text as a label: on one line, cut to its end, and never read as mathematics."""
+    line = "".join(character if character.isprintable() else " " for character in str(text))
+    return (line if len(line) <= width else "…" + line[1 - width :]).replace("$", r"\$")
+
+
+def svg_text(figure: Figure) -> str:
+    """An ``<svg>`` element for a page. Its text stays text, which matplotlib escapes."""
+    text = io.StringIO()
+    no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "fixed"}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # The browser draws it, with its own fonts.
+        figure.savefig(text, format="svg", metadata=no_metadata)
+    document = text.getvalue()
+    return document[document.index("<svg") :]
 
 
 def save_figure(figure: Figure, path: Path) -> None:

@@ -1,0 +1,65 @@
+"""The ``compare`` command: the certificate beside classical bounds and estimates."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+
+from pacbayes.certificate import Certificate, verify
+from pacbayes.cli.runs import run_factory, run_task
+from pacbayes.comparison.estimates import cross_validation, measurements, nearest_neighbours
+from pacbayes.comparison.guarantees import guarantees
+from pacbayes.data.rows import Rows
+from pacbayes.data.split import Split
+from pacbayes.errors import PACBayesError
+from pacbayes.reporting.alternatives import COMPARE_FILE, Alternative, write_alternatives
+from pacbayes.reporting.charts import alternatives_chart
+from pacbayes.reporting.figures import save_figure
+from pacbayes.reporting.report import REPORT_FILE, write_report
+from pacbayes.reporting.summary import console, table
+from pacbayes.reporting.wording import confidence
+from pacbayes.result import load
+from pacbayes.runtime import Runtime
+
+CHART_FILE = "compare.png"
+
+
+def compare(options: Namespace) -> None:
+    folder = options.run
+    certificate = verify(folder).certificate
+    result = load(folder, run_factory(folder, options.factory))
+    bound_rows = _bound_rows(certificate, run_task(folder, options).train)
+    prior, runtime = result.posterior.prior, Runtime(progress=True)
+
+    rows = guarantees(result, bound_rows) + measurements(result.metrics)
+    if options.cross_validation:
+        rows += cross_validation(prior, bound_rows, runtime)
+    if options.knn:
+        rows += nearest_neighbours(prior, bound_rows, runtime)
+    # Printed first, so that a folder that cannot be written still gives its answer.
+    _print(certificate, rows)
+    write_alternatives(folder, rows)
+    save_figure(alternatives_chart(rows), folder / CHART_FILE)
+    write_report(folder)
+    print(f"Saved {COMPARE_FILE}, {CHART_FILE} and {REPORT_FILE} in {folder}")
+
+
+def _bound_rows(certificate: Certificate, train: Rows) -> Rows:
+    split = Split(train, fraction=certificate.split.fraction, seed=certificate.split.seed)
+    for name, rows in (("prior_rows", split.prior_rows), ("bound_rows", split.bound_rows)):
+        found, certified = rows.digest(), getattr(certificate.digests, name)
+        if found != certified:
+            raise PACBayesError(
+                f"The {name.replace('_', ' ')} have digest {found[:8]}, not {certified[:8]}, so "
+                "this is not the data that was certified. Give the original with --data."
+            )
+    return split.bound_rows
+
+
+def _print(certificate: Certificate, rows: Sequence[Alternative]) -> None:
+    out, lines = console(), table("method", "predictor", "error", "status", "note")
+    for row in rows:
+        lines.add_row(row.method, row.predictor, row.printed, row.status, row.note)
+    out.print(lines)
+    out.print(
+        f"\nEach bound is from the same {certificate.n:,} rows, and holds by itself with "
+        f"{confidence(certificate.delta)} confidence. Estimates guarantee nothing."
+    )

@@ -1,0 +1,96 @@
+"""``report.html``: one self-contained page about a run or a sweep."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from pacbayes.bounds.checks import format_up
+from pacbayes.certificate import verify
+from pacbayes.errors import PACBayesError
+from pacbayes.files import read_json, write_file
+from pacbayes.reporting import charts, wording
+from pacbayes.reporting.alternatives import read_alternatives
+from pacbayes.reporting.figures import svg_text
+from pacbayes.reporting.sweeps import SWEEP_FILE, read_sweep
+
+REPORT_FILE = "report.html"
+
+
+def write_report(folder: str | Path) -> Path:
+    """Write the page of a run or a sweep in its folder. Refuses what does not verify."""
+    folder = Path(folder)
+    if (folder / SWEEP_FILE).exists():
+        page = _render("sweep.html", _sweep(folder))
+    else:
+        page = _render("run.html", _run(folder))
+    write_file(folder / REPORT_FILE, page)
+    return folder / REPORT_FILE
+
+
+def _run(folder: Path) -> dict[str, Any]:
+    verification = verify(folder)
+    certificate = verification.certificate
+    metrics, alternatives = _optional(folder / "metrics.json"), read_alternatives(folder)
+    return {
+        "c": certificate,
+        "verification": verification,
+        "metrics": metrics,
+        "inputs": _optional(folder / "inputs.json"),
+        "alternatives": alternatives,
+        "charts": {
+            "bound": charts.bound_chart(certificate, metrics),
+            "alternatives": charts.alternatives_chart(alternatives) if alternatives else None,
+            "curves": charts.curves_chart(metrics.get("curves", ())),
+            "layers": charts.layers_chart(metrics.get("kl_by_tensor", {})),
+            "flatness": charts.flatness_chart(metrics.get("flatness", {})),
+        },
+    }
+
+
+def _sweep(folder: Path) -> dict[str, Any]:
+    sweep = read_sweep(folder)
+    finished = [(job, verify(job.folder).certificate) for job in sweep.jobs if job.certificate]
+    figures = {}
+    for key in sweep.keys if finished else ():
+        points = [
+            charts.Point(job.settings.get(key), c.bound, job.test_error) for job, c in finished
+        ]
+        figures[key] = charts.setting_chart(key, points)
+    try:
+        best, refusal = sweep.best(), None
+    except PACBayesError as error:
+        best, refusal = None, str(error)
+    return {
+        "sweep": sweep,
+        "best": best,
+        "refusal": refusal,
+        "name": lambda job: job.folder.relative_to(folder).as_posix(),
+        "charts": figures,
+    }
+
+
+def _optional(path: Path) -> dict[str, Any]:
+    content = read_json(path) if path.exists() else {}
+    if not isinstance(content, dict):
+        raise PACBayesError(f"{path} is damaged: it is not a JSON object. Restore or delete it.")
+    return content
+
+
+def _render(template: str, context: dict[str, Any]) -> str:
+    environment = Environment(
+        loader=PackageLoader("pacbayes.reporting"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "up": format_up,
+        "measured": "{:.4f}".format,
+        "grouped": "{:,}".format,
+        "svg": svg_text,
+        "shell": shlex.quote,
+    }
+    return environment.get_template(template).render(context, wording=wording)

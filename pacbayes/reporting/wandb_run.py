@@ -1,0 +1,97 @@
+"""One wandb run for one job.
+
+Lightning's ``WandbLogger`` is not used: it never finishes its run, so a sweep's jobs would merge.
+"""
+
+import logging
+import os
+import shlex
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import wandb
+
+from pacbayes.certificate import Certificate
+from pacbayes.certificate.record import CERTIFICATE_FILE
+from pacbayes.errors import PACBayesError
+from pacbayes.reporting.scalars import final_scalars
+
+log = logging.getLogger(__name__)
+
+
+class WandbRun:
+    """``options`` are arguments of ``wandb.init``."""
+
+    def __init__(self, folder: Path, config: Mapping[str, Any], options: Mapping[str, Any]) -> None:
+        self.folder = folder.absolute()
+        with ExitStack() as stack:
+            stack.enter_context(_storage_in(self.folder / "wandb"))
+            # wandb's helper process keeps the folders it started with, so each job has its own.
+            stack.callback(wandb.teardown)
+            try:
+                self.run = self._start(config, options)
+            except (wandb.Error, ValueError, OSError) as error:
+                reason = " ".join(str(error).split()).rstrip(".")
+                raise PACBayesError(
+                    f"wandb did not start: {reason}. Correct that, or use logger.mode=offline or "
+                    "logger=csv."
+                ) from error
+            self._cleanup = stack.pop_all()
+        # wandb's own step only rises, so each stage is drawn against its epochs instead.
+        for stage in ("prior", "posterior"):
+            self.run.define_metric(f"{stage}/*", step_metric=f"{stage}/epoch")
+
+    def _start(self, config: Mapping[str, Any], options: Mapping[str, Any]) -> Any:
+        arguments = {
+            **options,
+            "id": uuid.uuid4().hex[:12],  # Or WANDB_RUN_ID would merge the jobs of a sweep.
+            "dir": str(self.folder),
+            "config": dict(config),
+            "settings": {"silent": True, "console": "off"},
+        }
+        try:
+            return wandb.init(**arguments)
+        except wandb.errors.UsageError as error:
+            if "api key" not in str(error).lower().replace("_", " "):
+                raise
+        run = wandb.init(**arguments | {"mode": "offline"})
+        log.warning(
+            "wandb has no key, so this run is kept offline. To upload it: wandb login && "
+            f"wandb sync {shlex.quote(str(Path(run.dir).parent))}"
+        )
+        return run
+
+    def log(self, row: Mapping[str, float]) -> None:
+        self.run.log(dict(row))
+
+    def publish(self, certificate: Certificate, metrics: Mapping[str, Any]) -> None:
+        c = certificate
+        self.run.summary.update(final_scalars(c, metrics))
+        claims = [[claim.predictor, claim.theorem, claim.bound, claim.delta] for claim in c.claims]
+        table = wandb.Table(
+            columns=["predictor", "theorem", "bound", "delta"],
+            data=[[c.predictor, c.theorem, c.bound, c.delta], *claims],
+        )
+        self.run.log({"claims": table})
+        artifact = wandb.Artifact(f"certificate-{self.run.id}", type="certificate")
+        artifact.add_file(str(self.folder / CERTIFICATE_FILE))
+        self.run.log_artifact(artifact)
+
+    def close(self, *, failed: bool) -> None:
+        with self._cleanup:
+            self.run.finish(exit_code=int(failed))
+
+
+@contextmanager
+def _storage_in(folder: Path) -> Iterator[None]:
+    """wandb stages artifacts in the home folder, and only the environment can move them."""
+    unset = [name for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR") if name not in os.environ]
+    os.environ.update(dict.fromkeys(unset, str(folder / "storage")))
+    try:
+        yield
+    finally:
+        for name in unset:
+            os.environ.pop(name, None)
