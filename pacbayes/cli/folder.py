@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 from pacbayes.certificate.record import CERTIFICATE_FILE
 from pacbayes.errors import PACBayesError
 from pacbayes.files import read_file, write_file
+from pacbayes.reporting.sweeps import SWEEP_FILE
 
 log = logging.getLogger(__name__)
 
@@ -32,9 +33,21 @@ def read_config(folder: Path) -> dict[str, Any] | None:
     raise PACBayesError(f"{path} is damaged, or is not the config of a pacbayes run.")
 
 
+def is_finished(folder: Path) -> bool:
+    """The checkpoints' folder is the first thing that a run makes and the last that it removes."""
+    return (folder / CERTIFICATE_FILE).exists() and not (folder / CHECKPOINTS).exists()
+
+
+def changed_settings(folder: Path, config: Mapping[str, Any]) -> list[str]:
+    """The groups in which ``config`` differs from the folder's, of those that shape a result."""
+    earlier = read_config(folder) or {}
+    shaping = (key for key in config if key not in ("logger", "prior_cache"))
+    return [key for key in shaping if earlier.get(key) != config[key]]
+
+
 @contextmanager
-def claimed(folder: Path, config: Mapping[str, Any]) -> Iterator[None]:
-    """Hold ``folder`` for this run. Its checkpoints are removed once the run has succeeded."""
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other processes out of ``folder``. The lock dies with a process that is killed."""
     lock = FileLock(folder / ".lock", timeout=0)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -44,28 +57,55 @@ def claimed(folder: Path, config: Mapping[str, Any]) -> Iterator[None]:
     except OSError as error:
         raise PACBayesError(f"Cannot write in {folder}: {error.strerror}.") from error
     try:
-        _prepare(folder, config)
         yield
-        shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
     finally:
-        lock.release()
         with suppress(OSError):
             (folder / ".lock").unlink()
+        lock.release()
 
 
-def _prepare(folder: Path, config: Mapping[str, Any]) -> None:
-    if (folder / CERTIFICATE_FILE).exists():
+@contextmanager
+def claimed(folder: Path, config: Mapping[str, Any]) -> Iterator[None]:
+    """Hold ``folder`` for this run, which leaves a certificate or checkpoints, never both."""
+    with locked(folder):
+        _check_free(folder, config)
+        try:
+            _prepare(folder, config)
+            yield
+        except BaseException:
+            with suppress(OSError):
+                _withdraw(folder)
+            raise
+        shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
+
+
+def _check_free(folder: Path, config: Mapping[str, Any]) -> None:
+    if (folder / SWEEP_FILE).exists():
+        raise PACBayesError(f"{folder} holds a sweep. Choose another folder.")
+    changed = changed_settings(folder, config)
+    if is_finished(folder) or (changed and (folder / CERTIFICATE_FILE).exists()):
         raise PACBayesError(f"{folder} already holds a finished run. Choose another folder.")
-    earlier = read_config(folder)
-    if earlier is not None and any((folder / CHECKPOINTS).glob("[!.]*.ckpt")):
-        changed = [key for key in config if key != "logger" and earlier.get(key) != config[key]]
+    if any((folder / CHECKPOINTS).glob("[!.]*.ckpt")):
         if changed:
             raise PACBayesError(
                 f"{folder} holds an unfinished run with other settings ({', '.join(changed)}). "
                 "Repeat its command to resume it, or choose another folder."
             )
         log.warning(f"Resuming the unfinished run in {folder}.")
+
+
+def _prepare(folder: Path, config: Mapping[str, Any]) -> None:
+    # A process that was killed could not tidy up after itself.
+    _withdraw(folder)
     for leftover in (*folder.glob(".partial-*"), *folder.glob(f"{CHECKPOINTS}/.partial-*")):
-        leftover.unlink()  # From a process that was killed while writing.
+        leftover.unlink()
+    (folder / CHECKPOINTS).mkdir(exist_ok=True)
     text = yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True)
     write_file(folder / CONFIG_FILE, HEADER + text)
+
+
+def _withdraw(folder: Path) -> None:
+    """Remove whatever would make an unfinished run look certified."""
+    if (folder / CERTIFICATE_FILE).exists():
+        (folder / CERTIFICATE_FILE).unlink()
+        (folder / "report.html").unlink(missing_ok=True)

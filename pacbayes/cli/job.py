@@ -1,7 +1,7 @@
 """One run, from a checked config to a saved folder."""
 
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -48,7 +48,9 @@ def run_job(config: Config, folder: Path, *, sweep: str | None = None) -> None:
             write_report(folder)
         certificate = Certificate.read(folder)
         dashboard.publish(certificate, result.metrics)
-    print_summary(certificate, result.metrics, folder)
+    # The run has succeeded, even if nobody is reading. Rich answers a closed pipe by exiting.
+    with suppress(OSError, SystemExit):
+        print_summary(certificate, result.metrics, folder)
 
 
 def _prepare(config: Config) -> Callable[[Runtime], Result]:

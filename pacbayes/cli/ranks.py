@@ -5,20 +5,20 @@ each job starts its own ranks and hands them its finished config.
 """
 
 import os
-import socket
+import signal
 import sys
+import tempfile
 from pathlib import Path
-from typing import Any
 
 from pacbayes.cli.config import Config
 from pacbayes.cli.console import show_notices
 from pacbayes.errors import PACBayesError
 
+INTERRUPTED, SECONDS_TO_STOP = 130, 10
+
 
 def launch(config: Config, folder: Path, *, sweep: str | None = None) -> None:
     """Run one job, in as many processes as ``trainer.devices`` asks for."""
-    import torch.multiprocessing as mp
-
     from pacbayes.cli.job import run_job
     from pacbayes.training.loop import check_trainer_settings
 
@@ -27,42 +27,63 @@ def launch(config: Config, folder: Path, *, sweep: str | None = None) -> None:
     if devices == 1 or "WORLD_SIZE" in os.environ or config.trainer.get("num_nodes", 1) > 1:
         run_job(config, folder, sweep=sweep)
         return
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    refusals = mp.get_context("spawn").SimpleQueue()
-    ranks = mp.spawn(_rank, (devices, port, config, folder, sweep, refusals), devices, join=False)
+    # The ranks meet through a file, so parallel jobs cannot pick the same port.
+    with tempfile.TemporaryDirectory(prefix="pacbayes-") as meeting:
+        _spawn(devices, Path(meeting), config, folder, sweep)
+
+
+def _spawn(size: int, meeting: Path, config: Config, folder: Path, sweep: str | None) -> None:
+    import torch.multiprocessing as mp
+
+    ranks = mp.spawn(_rank, (size, meeting, config, folder, sweep), size, join=False)
     assert ranks is not None
     try:
-        while not ranks.join():
+        while not ranks.join(grace_period=1):
             pass
     except (mp.ProcessExitedException, mp.ProcessRaisedException) as error:
-        if not refusals.empty():
-            raise PACBayesError(refusals.get()) from None
+        # The other ranks fail too once one has gone, so the first error seen may not be the cause.
+        if refusals := sorted(meeting.glob("refusal-*")):
+            raise PACBayesError(refusals[0].read_text()) from None
+        if any(process.exitcode == INTERRUPTED for process in ranks.processes):
+            raise KeyboardInterrupt from None
         raise PACBayesError(f"A rank failed: {str(error).strip().splitlines()[-1]}") from error
     finally:
         for process in ranks.processes:
             process.terminate()
+        for process in ranks.processes:
+            process.join(SECONDS_TO_STOP)
+            process.kill()
             process.join()
 
 
 def _rank(
-    rank: int, size: int, port: int, config: Config, folder: Path, sweep: str | None, refusals: Any
+    rank: int, size: int, meeting: Path, config: Config, folder: Path, sweep: str | None
 ) -> None:
     import torch
+    import torch.distributed as dist
 
     from pacbayes.cli.job import run_job
+    from pacbayes.runtime import Runtime
 
     counts = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
-    address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-    os.environ.update({key: str(value) for key, value in (counts | address).items()})
+    os.environ.update({key: str(value) for key, value in counts.items()})
     if sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.set_num_threads(max(torch.get_num_threads() // size, 1))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     if rank == 0:
         show_notices()
     try:
+        device = Runtime(trainer=config.trainer).device
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        store = dist.FileStore(str(meeting / "store"), size)
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
         run_job(config, folder, sweep=sweep)
+        dist.destroy_process_group()
     except PACBayesError as error:
-        refusals.put(str(error))
+        (meeting / f"refusal-{rank}").write_text(str(error))
         sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)  # torch would report it as a success.

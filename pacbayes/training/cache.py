@@ -3,10 +3,13 @@
 import inspect
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Set
 from contextlib import ExitStack
+from enum import Enum
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 from filelock import FileLock
 from safetensors import SafetensorError, safe_open
@@ -27,21 +30,49 @@ def network_key(network: nn.Module) -> str:
     """A digest of a network's starting tensors, its options and the code that runs it."""
     trainable = [name for name, p in network.named_parameters() if p.requires_grad]
     options = [
-        {
-            key: value
-            for key, value in vars(module).items()
-            if type(value) in (int, float, str, bool)
-        }
-        for module in network.modules()
+        (name, _describe(type(module)), _describe(_options(module)))
+        for name, module in network.named_modules(remove_duplicate=False)
     ]
     starting = arrays_digest(as_arrays(network=tensors(network)))
-    return digest(starting, trainable, repr(options), _code(network), torch.__version__)
+    return digest(starting, trainable, options, _code(network), torch.__version__)
+
+
+def _options(module: nn.Module) -> dict[str, object]:
+    bookkeeping = vars(nn.Module())
+    return {key: value for key, value in vars(module).items() if key not in bookkeeping}
+
+
+def _describe(value: object, depth: int = 6) -> object:
+    """An option as JSON that is the same in every process, unlike a repr with an address."""
+    if value is None or isinstance(value, int | float | str | Enum | Path | torch.dtype):
+        return repr(value)
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+        return digest(repr(value.tolist()))
+    if isinstance(value, type):
+        return f"{value.__module__}.{value.__qualname__}"
+    inner = partial(_describe, depth=depth - 1)
+    if not depth or isinstance(value, nn.Module) or inspect.ismodule(value):
+        return getattr(value, "__name__", type(value).__qualname__)
+    if isinstance(value, Mapping):
+        return sorted(map(repr, map(inner, value.items())))
+    if isinstance(value, Set):
+        return sorted(map(repr, map(inner, value)))
+    if isinstance(value, list | tuple):
+        return list(map(inner, value))
+    if isinstance(value, partial):
+        return inner((value.func, value.args, value.keywords))
+    if inspect.isfunction(value):
+        captured = inspect.getclosurevars(value).nonlocals
+        place = (value.__module__, value.__qualname__, value.__code__.co_firstlineno)
+        return inner((*place, value.__defaults__, captured))
+    return inner((type(value), getattr(value, "__name__", None), getattr(value, "__dict__", None)))
 
 
 def _code(network: nn.Module) -> list[str]:
     """Digests of our training code, and of the project's files that the network's classes use."""
     files = {*PACKAGE.glob("training/*.py"), PACKAGE / "data" / "augment.py"}
     pending = [sys.modules.get(c.__module__) for m in network.modules() for c in type(m).__mro__]
+    pending += (inspect.getmodule(v) for m in network.modules() for v in _options(m).values())
     while pending:
         module = pending.pop()
         path = Path(getattr(module, "__file__", None) or "")
@@ -97,6 +128,6 @@ def _read(path: Path) -> tuple[dict[str, torch.Tensor], Curves]:
             notes = file.metadata()
     except (OSError, SafetensorError) as error:
         raise damaged from error
-    if arrays_digest(as_arrays(network=values)) != notes["digest"]:
+    if arrays_digest(as_arrays(network=values)) != (notes or {}).get("digest"):
         raise damaged
     return values, json.loads(notes["curves"])

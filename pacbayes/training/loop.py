@@ -263,3 +263,9 @@ class _WholeFileIO(TorchCheckpointIO):
         buffer = io.BytesIO()
         torch.save(checkpoint, buffer)
         write_file(Path(path), buffer.getvalue())
+
+    def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        try:
+            return torch.load(path, map_location="cpu", weights_only=True)
+        except Exception as error:  # torch has a type for each way of being unreadable.
+            raise PACBayesError(f"{path} is damaged. Delete it and run again.") from error

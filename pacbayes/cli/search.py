@@ -1,0 +1,97 @@
+"""Adaptive search with Hydra's Optuna sweeper: what it may try, and how it is continued."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import optuna
+from hydra.core.override_parser.types import Override, ValueType
+from hydra_plugins.hydra_optuna_sweeper._impl import create_optuna_distribution_from_override
+from omegaconf import DictConfig
+from optuna import distributions
+from sqlalchemy.exc import SQLAlchemyError
+
+from pacbayes.cli.overrides import assignment, one_line
+from pacbayes.digests import digest
+from pacbayes.errors import PACBayesError
+
+STUDY_FILE = "optuna.db"
+
+
+def check(sweeper: DictConfig, axes: Sequence[Override], interpolation: str | None) -> None:
+    """Refuse a search whose priors cannot be listed beforehand, or that has another aim."""
+    for key in ("search_space", "custom_search_space"):
+        if sweeper[key]:
+            raise PACBayesError(
+                f"The priors in hydra.sweeper.{key} cannot be counted beforehand. Declare the "
+                "search on the command line or in hydra.sweeper.params."
+            )
+    if interpolation:
+        raise PACBayesError(
+            f"{interpolation} may give every trial its own prior, outside any declared grid. "
+            "Write the value out, or name a key in full, as in ${prior.epochs}."
+        )
+    if (direction := getattr(sweeper.direction, "name", sweeper.direction)) != "minimize":
+        raise PACBayesError(
+            f"hydra.sweeper.direction={direction} is not allowed: the search minimises one "
+            "number, the bound. Leave it out."
+        )
+    for key in ("n_trials", "n_jobs"):
+        if sweeper[key] < 1:
+            raise PACBayesError(f"hydra.sweeper.{key}={sweeper[key]} must be at least 1.")
+    for axis in axes:
+        if axis.value_type == ValueType.GLOB_CHOICE_SWEEP:
+            raise PACBayesError(f"Optuna cannot read {axis.input_line}. List the values.")
+
+
+def grid_size(axis: Override) -> int:
+    """How many values Optuna can give a prior setting. Unlike Hydra, it includes a range's end."""
+    try:
+        grid = create_optuna_distribution_from_override(axis)
+    except (ValueError, AssertionError) as error:
+        raise PACBayesError(f"Optuna cannot read {axis.input_line}: {error}") from error
+    if isinstance(grid, distributions.CategoricalDistribution):
+        return len(grid.choices)
+    if isinstance(grid, distributions.DiscreteUniformDistribution):
+        return round((grid.high - grid.low) / grid.q) + 1
+    if hasattr(grid, "step"):
+        return (grid.high - grid.low) // grid.step + 1
+    raise PACBayesError(
+        f"{axis.input_line} may change the prior, and no share of delta covers a continuum of "
+        f"priors. Declare a finite grid, as in {axis.key_or_group}=choice(a,b,c)."
+    )
+
+
+def open_study(sweeper: DictConfig, folder: Path) -> list[str]:
+    """Tie a stored study to the sweep in ``folder``, and return the overrides that select it.
+
+    Its certificates paid for ``n_trials`` runs in all, so no other sweep may add to it.
+    """
+    storage = sweeper.storage or f"sqlite:///{folder / STUDY_FILE}"
+    name = sweeper.study_name or f"pacbayes-{digest(str(folder))[:8]}"
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    try:
+        study = optuna.create_study(storage, study_name=name, load_if_exists=True)
+    except (SQLAlchemyError, ImportError) as error:
+        raise PACBayesError(f"Cannot open hydra.sweeper.storage: {one_line(error)}") from error
+    owner = study.user_attrs.get("sweep")
+    if study.trials and owner != str(folder):
+        resume = f", or resume it with hydra.sweep.dir={owner}" if owner else ""
+        raise PACBayesError(
+            f"The study {name} already holds {len(study.trials)} trials, whose bounds did not pay "
+            f"for more. Choose another hydra.sweeper.study_name{resume}."
+        )
+    study.set_user_attr("sweep", str(folder))
+    chosen = [assignment("hydra.sweeper.study_name", name)]
+    return chosen if sweeper.storage else [*chosen, assignment("hydra.sweeper.storage", storage)]
+
+
+def continuation(sweeper: DictConfig, *, started: int) -> list[str]:
+    """Overrides that run only the trials that are left, in folders of their own."""
+    overrides = [
+        f"hydra.sweeper.n_trials={sweeper.n_trials - started}",
+        assignment("hydra.sweep.subdir", f"{started}+${{hydra.job.num}}"),
+    ]
+    if (seed := sweeper.sampler.get("seed")) is not None:
+        # The same seed would propose the first trials again.
+        overrides.append(f"hydra.sweeper.sampler.seed={seed + started}")
+    return overrides
