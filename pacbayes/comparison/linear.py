@@ -27,7 +27,7 @@ def linear_bounds(predictors: Predictors, rows: Rows, *, delta: float) -> list[A
     stages = predictors.prior.stages
     if not stages.head_only:
         return _refusals("needs a linear model, or a linear head on fixed features")
-    head = dict(stages.body.named_parameters())
+    head: dict[str, torch.Tensor] = dict(stages.body.named_parameters())
     head |= {stages.names[name]: mean for name, mean in predictors.gaussians.means.items()}
     weight = head["0.weight"].double()
     if len(weight) != 2:

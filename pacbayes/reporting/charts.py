@@ -96,7 +96,10 @@ def layers_chart(kl_by_tensor: Mapping[str, float]) -> Figure | None:
     if len(layers) > MOST_LAYERS:
         rest = sorted(layers, key=layers.__getitem__)[: 1 - MOST_LAYERS]
         layers[f"{len(rest)} other layers"] = sum(map(layers.pop, rest))
-    bars = [Bar(literal(n, width=24), kl, f"{kl:,.3g}", PALE_BLUE) for n, kl in layers.items()]
+    bars = [
+        Bar(literal(layer, width=24), kl, f"{kl:,.{2 if kl >= 1 else 4}f}", PALE_BLUE)
+        for layer, kl in layers.items()
+    ]
     return _bar_chart(bars, "KL, in nats", size=(WIDTH / 2, 2.8)) if bars else None
 
 

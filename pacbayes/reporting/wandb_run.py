@@ -45,7 +45,7 @@ class WandbRun:
             self.run.define_metric(f"{stage}/*", step_metric=f"{stage}/epoch")
 
     def _start(self, config: Mapping[str, Any], options: Mapping[str, Any]) -> Any:
-        arguments = {
+        arguments: dict[str, Any] = {
             **options,
             "id": uuid.uuid4().hex[:12],  # Or WANDB_RUN_ID would merge the jobs of a sweep.
             "dir": str(self.folder),
@@ -57,7 +57,8 @@ class WandbRun:
         except wandb.errors.UsageError as error:
             if "api key" not in str(error).lower().replace("_", " "):
                 raise
-        run = wandb.init(**arguments | {"mode": "offline"})
+        arguments["mode"] = "offline"
+        run = wandb.init(**arguments)
         log.warning(
             "wandb has no key, so this run is kept offline. To upload it: wandb login && "
             f"wandb sync {shlex.quote(str(Path(run.dir).parent))}"
