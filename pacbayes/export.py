@@ -28,7 +28,7 @@ def export(network: nn.Module, example: Tensor) -> bytes:
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.autocast("cpu", enabled=False))
         try:
-            return _export(network.to(memory_format=torch.contiguous_format), example)  # type: ignore[call-overload]
+            return _export(network.to(memory_format=torch.contiguous_format), example)
         except Exception as error:  # Tracing a user's code can fail with any exception.
             reason = str(error).strip().partition("\n")[0][:200]
             raise PACBayesError(f"{type(error).__name__}: {reason}") from error

@@ -37,8 +37,8 @@ def recount(
     record, stored = before.certificate, load(run, make_network).predictors()
     digests, found = record.digests, Mismatches()
     split = Split(train_set, fraction=record.split.fraction, seed=record.split.seed)
-    for name, rows in (("prior_rows", split.prior_rows), ("bound_rows", split.bound_rows)):
-        found.compare(f"digests.{name}", getattr(digests, name), rows.digest(), "this data")
+    found.compare("digests.prior_rows", digests.prior_rows, split.prior_digest, "this data")
+    found.compare("digests.bound_rows", digests.bound_rows, split.bound_digest, "this data")
     found.refuse(run)
     if (digests.test_rows and test_set is None) or (digests.unlabelled_rows and unlabelled is None):
         raise PACBayesError("This run has claims on test or unlabelled rows. Pass those rows too.")

@@ -137,8 +137,8 @@ def _check_weights(certificate: Certificate, weights: Weights, found: Mismatches
     one_linear_layer = shapes in ([2], [1, 2]) and certificate.block_size == 1
     for index, claim in enumerate(certificate.claims):
         if claim.theorem == "disintegrated":
-            field, recorded = f"claims[{index}].evidence.log_ratio", claim.evidence.get("log_ratio")
-            found.compare(field, recorded, weights.log_ratio, "the weights")
+            field = f"claims[{index}].evidence.log_ratio"
+            found.compare(field, claim.evidence.get("log_ratio"), weights.log_ratio, "the weights")
         if (claim.predictor, claim.theorem) == ("mean", "factor_two") and not one_linear_layer:
             found.append(f"claims[{index}] needs the head to be the only Gaussian layer")
 

@@ -1,5 +1,6 @@
 """Checking a config group's keys against the function that they are the arguments of."""
 
+import dataclasses
 import inspect
 import typing
 from collections.abc import Callable, Mapping
@@ -14,11 +15,17 @@ CHECKS = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=T
 
 
 def checked_arguments(
-    function: Callable[..., Any], values: Mapping[str, Any], *, prefix: str, ours: Mapping[str, Any]
+    function: Callable[..., Any],
+    values: Mapping[str, Any],
+    *,
+    prefix: str,
+    ours: Mapping[str, Any],
+    rest: type | None = None,
 ) -> dict[str, Any]:
     """``values`` as the keyword-only arguments of ``function``, with those of ``ours`` it takes.
 
-    A value of null stands for the function's default.
+    A value of null stands for the function's default. ``rest`` is the dataclass whose fields the
+    function takes as ``**kwargs``.
     """
     hints = typing.get_type_hints(function, include_extras=True)
     parameters = inspect.signature(function).parameters
@@ -27,6 +34,11 @@ def checked_arguments(
         for name, p in parameters.items()
         if p.kind is p.KEYWORD_ONLY and name not in ours
     }
+    if rest is not None:
+        types = typing.get_type_hints(rest)
+        fields |= {
+            field.name: (types[field.name], field.default) for field in dataclasses.fields(rest)
+        }
     given = {key: value for key, value in values.items() if value is not None or key not in fields}
     for name, (_, default) in fields.items():
         if default is ... and name not in given:

@@ -9,6 +9,7 @@ from typing import Any
 
 from pacbayes.cli.calls import checked_arguments
 from pacbayes.data.split import Split
+from pacbayes.data.synthetic import MarginDistribution
 from pacbayes.data.task import Task
 from pacbayes.errors import PACBayesError
 from pacbayes.settings import PriorSettings
@@ -42,7 +43,8 @@ def load_task(config: Mapping[str, Any]) -> tuple[Task, Split]:
     # Any data can have unlabelled rows: they are read as `predict` would read them.
     unlabelled = options.pop("unlabelled_path", None)
     ours = {"split_seed": config["split_seed"], "prior_fraction": fraction}
-    task = loader(**checked_arguments(loader, options, prefix="data.", ours=ours))
+    rest = MarginDistribution if kind == "boltzmann" else None
+    task = loader(**checked_arguments(loader, options, prefix="data.", ours=ours, rest=rest))
     if unlabelled is not None:
         from pacbayes.data.inputs import read_inputs
 

@@ -60,7 +60,7 @@ def load_idx_set(name: str, *, root: str | Path | None = None) -> Task:
     if not all(_find(base, title, file) for file in IDX_FILES):
         _download_idx(base, title)
     paths = [_find(base, title, file) or base / title / "raw" / file for file in IDX_FILES]
-    train, test = (_idx_rows(*pair, len(classes)) for pair in (paths[:2], paths[2:]))
+    train, test = (_idx_rows(paths[i], paths[i + 1], len(classes)) for i in (0, 2))
     return _image_task(train, test, classes, white=255)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 from pacbayes.data.datasets import as_rows
 from pacbayes.data.rows import check_finite
 from pacbayes.digests import split_digest
+from pacbayes.errors import PACBayesError
 from pacbayes.partition import split_indices
 
 
@@ -21,6 +22,16 @@ class Split:
         prior, bound = split_indices(rows=len(rows), fraction=fraction, seed=seed)
         self.fraction, self.seed = float(fraction), int(seed)
         self.prior_rows, self.bound_rows = rows.take(prior), rows.take(bound)
+        self.prior_digest, self.bound_digest = self.prior_rows.digest(), self.bound_rows.digest()
+
+    def check(self) -> None:
+        """Refuse if the rows are no longer those that were split."""
+        now = self.prior_rows.digest(), self.bound_rows.digest()
+        if now != (self.prior_digest, self.bound_digest):
+            raise PACBayesError(
+                "The Split's rows were changed or reshuffled after it was made, so the prior may "
+                "have seen the bound rows. Make a new Split and learn a new prior."
+            )
 
     @property
     def n(self) -> int:

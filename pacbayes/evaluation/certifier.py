@@ -89,8 +89,7 @@ class Certifier:
         self.noise = Noise.of(prior, gaussians, self.seed)
         self.draw = draw or self.noise.weights(gaussians, "draw")
         self.weights = Weights(prior.arrays(), gaussians.arrays(), as_arrays(draw=self.draw))
-        self.rows_digest = split.bound_rows.digest()
-        if len(set(gather((self.noise.key, self.rows_digest)))) > 1:
+        if len(set(gather((self.noise.key, split.bound_digest)))) > 1:
             raise PACBayesError("The ranks hold different weights or rows. Give them the same.")
         self.sampler = Sampler(prior.stages, gaussians, runtime.device)
         self.features = self._features(split.bound_rows)
@@ -181,8 +180,8 @@ class Certifier:
             draw=arrays_digest(self.weights.draw),
             noise=self.noise.key,
             split=self.split.digest,
-            prior_rows=self.split.prior_rows.digest(),
-            bound_rows=self.rows_digest,
+            prior_rows=self.split.prior_digest,
+            bound_rows=self.split.bound_digest,
             test_rows=None if test is None else test.digest(),
             unlabelled_rows=None if unlabelled is None else inputs_digest(unlabelled),
         )

@@ -83,7 +83,7 @@ def cnn(
     layers["flatten"] = nn.Flatten()
     layers |= _dense("", sizes[-1] * math.prod(sides), width, dropout)
     network = _network(layers | {"head": nn.Linear(width, classes)})
-    return network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return network.to(memory_format=torch.channels_last)
 
 
 def _dense(suffix: str, inputs: int, outputs: int, dropout: float) -> dict[str, nn.Module]:

@@ -48,7 +48,8 @@ def jittered(network: nn.Module, names: Sequence[str]) -> nn.Module:
         for parameter in map(network.get_parameter, names):
             if parameter.is_floating_point():
                 fan_in = parameter[0].numel() if parameter.ndim > 1 else 100
-                parameter += torch.randn(parameter.shape, generator=generator) * 0.3 / fan_in**0.5
+                noise = torch.randn(parameter.shape, generator=generator)
+                parameter.add_(noise, alpha=0.3 / fan_in**0.5)
     return network
 
 
@@ -93,19 +94,17 @@ Trace = Mapping[str, tuple[Any, Any]]
 
 def _dependence_problems(network: nn.Module, rows: Tensor) -> list[str]:
     logits, trace = _traced(network, rows)
-    again, other = _traced(network, rows)
-    if not close(again, logits, 1e-6):
-        culprits = _culprits(trace, other, keep=len(rows))
-        return [f"{label} is random, or keeps state, in eval mode" for label in culprits]
-    half = (len(rows) + 1) // 2
-    # Other companions, no companions, and another place in the batch.
-    for changed, keep in ((torch.cat([rows[:half], rows[:1].expand_as(rows[half:])]), half),
-                          (rows[:1], 1)):  # fmt: skip
-        got, other = _traced(network, changed)
-        if not close(got[:keep], logits[:keep]):
-            return [f"{label} {MIXES}" for label in _culprits(trace, other, keep=keep)]
-    if not close(network(rows.flip(0)).flip(0), logits):
-        return [f"{_label('', network)} {MIXES}"]
+    everyone, half = torch.arange(len(rows)), (len(rows) + 1) // 2
+    batches = (
+        (everyone, "is random, or keeps state, in eval mode"),
+        (everyone * (everyone < half), MIXES),  # Other companions,
+        (everyone[:1], MIXES),  # none,
+        (everyone.flip(0), MIXES),  # and another place in the batch.
+    )
+    for index, fault in batches:
+        got, other = _traced(network, rows[index])
+        if not close(got, logits[index], 1e-3 if fault is MIXES else 1e-6):
+            return [f"{label} {fault}" for label in _culprits(trace, other, index, len(rows))]
     return []
 
 
@@ -134,14 +133,14 @@ def _traced(network: nn.Module, rows: Tensor) -> tuple[Tensor, Trace]:
             hook.remove()
 
 
-def _culprits(first: Trace, second: Trace, *, keep: int) -> list[str]:
-    """The innermost modules that got the same leading rows twice, and gave different ones back."""
+def _culprits(first: Trace, second: Trace, index: Tensor, rows: int) -> list[str]:
+    """The innermost modules that got the same rows twice, and gave different ones back."""
     found: list[str] = []
     for label, (x, y) in first.items():
         other_x, other_y = second.get(label, (None, None))
-        if any(value is None for value in (x, y, other_x, other_y)):
+        if any(value is None for value in (x, y, other_x, other_y)) or {len(x), len(y)} != {rows}:
             continue
-        if close(x[:keep], other_x[:keep], 1e-6) and not close(y[:keep], other_y[:keep], 1e-6):
+        if close(other_x, x[index], 1e-5) and not close(other_y, y[index], 1e-5):
             path = label.partition(" ")[0]
             if not any(inner.startswith(f"{path}.") or path == "the" for inner in found):
                 found.append(label)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -89,14 +90,21 @@ class _Functional(nn.Module):
     def __init__(self, network: nn.Module, gaussians: Mapping[str, GaussianParameter]) -> None:
         super().__init__()
         self.network = network
-        self.names = list(gaussians)
         self.gaussians = nn.ModuleList(gaussians.values())
+        # Each place that holds a Gaussian tensor, once. functional_call's own handling of ties
+        # fails to restore a layer that is registered twice.
+        numbers = {network.get_parameter(name): number for number, name in enumerate(gaussians)}
+        self.places = {
+            name: numbers[parameter]
+            for path, module in network.named_modules()
+            for name, parameter in module.named_parameters(path, False, remove_duplicate=False)
+            if parameter in numbers
+        }
 
     def forward(self, x: Tensor) -> Tensor:
-        draws = {name: draw() for name, draw in zip(self.names, self.gaussians, strict=True)}
+        draws = [gaussian() for gaussian in self.gaussians]
+        weights = {name: draws[number] for name, number in self.places.items()}
         # cuDNN has no backward pass for a recurrent layer in eval mode.
         recurrent = x.is_cuda and any(isinstance(m, nn.RNNBase) for m in self.network.modules())
-        if recurrent:
-            with torch.backends.cudnn.flags(enabled=False):
-                return functional_call(self.network, draws, (x,))
-        return functional_call(self.network, draws, (x,))
+        with torch.backends.cudnn.flags(enabled=False) if recurrent else nullcontext():
+            return functional_call(self.network, weights, (x,), tie_weights=False)

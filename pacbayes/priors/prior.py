@@ -25,9 +25,12 @@ def as_arrays(**groups: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
     }
 
 
-def rows_seen(kind: PriorKind, split: Split) -> Rows:
-    """The rows that may shape a prior. A private one sees the bound rows, and pays for that."""
-    return split.bound_rows if kind == "private" else split.prior_rows
+def rows_seen(kind: PriorKind, split: Split) -> tuple[Rows, str]:
+    """The rows that may shape a prior, and their digest. A private prior sees the bound rows."""
+    split.check()
+    if kind == "private":
+        return split.bound_rows, split.bound_digest
+    return split.prior_rows, split.prior_digest
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -89,7 +92,7 @@ class Prior:
                 f"This prior belongs to split {self.split_digest[:4]}, not {split.digest[:4]}, so "
                 "it may have seen the bound rows. Pass the original split or learn a new prior."
             )
-        if rows_seen(self.kind, split).digest() != self.rows_digest:
+        if rows_seen(self.kind, split)[1] != self.rows_digest:
             raise PACBayesError(
                 "The rows were reshuffled or edited after the prior was learnt, so it may have "
                 "seen the bound rows. Restore their order or learn a new prior."

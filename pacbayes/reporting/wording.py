@@ -58,9 +58,11 @@ def vacuity(certificate: Certificate, metrics: Mapping[str, Any]) -> str | None:
         hint = "KL is too large for n: use prior=split, a smaller model or more rows"
     else:
         hint = f"n = {certificate.n} rows are too few: add rows, or lower prior.fraction"
+    # Below a half it still says that the network beats a coin, which lopsided labels make easy.
+    verdict = "vacuous" if certificate.bound >= 0.5 else "uninformative"
     return (
-        "This bound is vacuous: it does not beat always answering the commonest label, which is "
-        f"wrong on {majority:.2%} of the bound rows. {hint}."
+        f"This bound is {verdict}: it does not beat always answering the commonest label, which "
+        f"is wrong on {majority:.2%} of the bound rows. {hint}."
     )
 
 

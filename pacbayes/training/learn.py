@@ -54,8 +54,7 @@ def learn_prior(
     # These rows can only get the network refused, and only a throw-away copy runs on them.
     probe = split.bound_rows.inputs[:PROBE_ROWS].clone()
     example = probe.new_zeros((2, *probe.shape[1:]))
-    rows = rows_seen(kind, split)
-    rows_digest = rows.digest()
+    rows, rows_digest = rows_seen(kind, split)
     network, declared = build(make_network, example, seed=seed)
     names, problems = choose_gaussian(
         network, [gaussian] if isinstance(gaussian, str) else gaussian

@@ -12,14 +12,23 @@ from pacbayes.bounds.binomial import binary_kl_inverse
 from pacbayes.bounds.theorems import maurer_nats
 from pacbayes.settings import Objective
 
-LEAST_PROBABILITY = 1e-4
 _NODES, _WEIGHTS = (torch.tensor(a).float() for a in np.polynomial.hermite_e.hermegauss(12))
 
 
 def clamped_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    """Cross-entropy, cut off and scaled to lie in [0, 1]."""
-    ceiling = -math.log(LEAST_PROBABILITY)
+    """Cross-entropy, cut off and scaled to lie in [0, 1].
+
+    The ceiling is low, two nats above guessing, so that the loss is of the error rate's size and
+    the objective weighs it against KL as the bound will.
+    """
+    ceiling = math.log(logits.shape[1]) + 2
     return (F.cross_entropy(logits.float(), labels, reduction="none") / ceiling).clamp(max=1).mean()
+
+
+def rescaled(logits: Tensor) -> Tensor:
+    """Logits at a fixed spread. The 0-1 loss ignores their scale, so no KL should go into it."""
+    centred = logits.float() - logits.float().mean(dim=1, keepdim=True)
+    return 2 * centred / (centred.square().mean() + 1e-30).sqrt()
 
 
 def smooth_zero_one(mean: Tensor, std: Tensor, labels: Tensor) -> Tensor:
@@ -59,8 +68,7 @@ class _KLInverse(torch.autograd.Function):
 def objective(name: Objective, *, risk: Tensor, kl: Tensor, n: int, delta: float) -> Tensor:
     """The named bound, unclipped, as a function of a surrogate risk and KL."""
     if name == "elbo":
-        # The loss was divided by this to fit in [0, 1]; KL follows, which keeps the ELBO's balance.
-        return risk + kl / (n * -math.log(LEAST_PROBABILITY))
+        return risk + kl / n
     if name == "mcallester":
         return risk + ((kl + math.log(n / delta)) / (2 * (n - 1))).sqrt()
     complexity = (kl + maurer_nats(n=n, delta=delta)) / n

@@ -15,7 +15,7 @@ from pacbayes.priors.posterior import Posterior
 from pacbayes.runtime import QUIET, Runtime
 from pacbayes.settings import PosteriorSettings
 from pacbayes.training.loop import Batch, StageModule
-from pacbayes.training.objectives import clamped_cross_entropy, objective, smooth_zero_one
+from pacbayes.training.objectives import clamped_cross_entropy, objective, rescaled, smooth_zero_one
 
 # No bound says anything beyond a few nats a row.
 DIVERGED_NATS_PER_ROW = 100
@@ -73,16 +73,17 @@ class PACBayesModule(StageModule):
 
     def risk(self, features: Tensor, labels: Tensor) -> Tensor:
         """An estimate of the surrogate risk, from the stem's outputs."""
-        body: Any = self.posterior.body
-        if not isinstance(body, nn.Sequential):
-            return clamped_cross_entropy(body(features), labels)
-        layers: list[Any] = list(body)
+        body = self.posterior.body
+        layers: list[Any] = list(body) if isinstance(body, nn.Sequential) else [body]
         head = layers.pop() if self.surrogate == "zero_one" else None
         for index, layer in enumerate(layers):
             features = layer.per_row(features) if index in self.rowwise else layer(features)
-        if head is None:
-            return clamped_cross_entropy(features, labels)
-        return smooth_zero_one(*head.moments(features), labels)
+        if head is not None:
+            mean, std = head.moments(features)
+            return smooth_zero_one(mean, std, labels)
+        # A learnt prior's logits come calibrated.
+        logits = features if self.posterior.prior.learnt else rescaled(features)
+        return clamped_cross_entropy(logits, labels)
 
     def loss(self, features: Tensor, labels: Tensor, *, floor: float = 0.0) -> Tensor:
         """The objective on one batch, with KL treated as at least ``floor`` nats a row."""

@@ -50,11 +50,12 @@ class PriorModule(StageModule):
         parameters = [p for p in self.network.parameters() if p.requires_grad]
         # Adam moves each weight by about lr a step, and weights are of size 1/√fan-in.
         fan_in = max((p[0].numel() for p in parameters if p.ndim > 1), default=1)
+        groups: list[dict[str, Any]] = [
+            {"params": [p for p in parameters if p.ndim > 1]},
+            {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
+        ]
         optimizer = torch.optim.AdamW(
-            [
-                {"params": [p for p in parameters if p.ndim > 1]},
-                {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
-            ],
+            groups,
             lr=self.settings.lr or max(0.07 / math.sqrt(fan_in), 2e-3),
             weight_decay=self.settings.weight_decay,
             fused=not self.trainer.gradient_clip_val,
