@@ -1,0 +1,211 @@
+"""Any change to a saved run is caught and named, and no file crashes the parser."""
+
+import json
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from functools import reduce
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import pacbayes as pb
+from pacbayes.certificate.claims import DERIVED, Basis
+from tests.support import blobs, quick_fit, small_mlp
+
+TRAIN, TEST = blobs(400, spread=1.5), blobs(100, seed=1, spread=1.5)
+SEEDED = settings(
+    derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    quick_fit(train=TRAIN, test=TEST, gaussian="head", trials=20_000).save(folder)
+    return folder
+
+
+@pytest.fixture
+def run(original, tmp_path):
+    return Path(shutil.copytree(original, tmp_path / "run"))
+
+
+def leaves(value, path=()):
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from leaves(item, (*path, key))
+    else:
+        yield path, value
+
+
+def edit(original, run, path, value):
+    record = json.loads((original / "certificate.json").read_text())
+    reduce(lambda node, key: node[key], path[:-1], record)[path[-1]] = value
+    (run / "certificate.json").write_text(json.dumps(record))
+
+
+def test_changing_any_number_fails_and_names_the_field(original, run):
+    record = json.loads((original / "certificate.json").read_text())
+    numbers = [(path, v) for path, v in leaves(record) if isinstance(v, int | float)]
+    assert len(numbers) > 50
+    for path, value in numbers:
+        for changed in (value + 1, value - 1) if isinstance(value, int) else (value * (1 - 1e-7),):
+            edit(original, run, path, changed)
+            with pytest.raises(pb.PACBayesError) as refusal:
+                pb.verify(run)
+            field = [key for key in path if isinstance(key, str) and not key.isdigit()][-1]
+            assert field in str(refusal.value).replace(str(run), ""), path
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "named"),
+    [
+        (("theorem",), "kl", "theorem"),
+        (("prior", "kind"), "random", "prior.kind"),
+        (("prior", "kind"), "private", "prior.epsilon"),
+        (("claims", 0, "predictor"), "mean", r"claims\[0\]"),
+        (("files",), {}, "files.prior.safetensors"),
+        (("files", "../outside"), "0" * 64, "files"),
+        (("digests", "posterior"), "0" * 64, "digests.posterior"),
+    ],
+)
+def test_changing_a_name_fails(original, run, path, value, named):
+    edit(original, run, path, value)
+    with pytest.raises(pb.PACBayesError, match=named):
+        pb.verify(run)
+
+
+@pytest.mark.parametrize("position", [0, 20, -1])
+def test_changing_one_byte_of_a_file_fails(run, position):
+    names = pb.verify(run).certificate.files
+    assert {"draw.safetensors", "predictor.pt2", "prior.pt2", "inputs.json"} <= set(names)
+    for name in names:
+        content = (run / name).read_bytes()
+        changed = bytearray(content)
+        changed[position] ^= 1
+        (run / name).write_bytes(changed)
+        with pytest.raises(pb.PACBayesError, match=f"files.{name}"):
+            pb.verify(run)
+        (run / name).write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "is empty"),
+        ('{"format": 1, "bou', "truncated"),
+        ('{"format": 2}', "format 2, newer.*Upgrade"),
+        ("[]", "not a certificate"),
+        ('{"format": 1}', "bound: Field required"),
+    ],
+)
+def test_an_unreadable_certificate_says_why(run, content, message):
+    (run / "certificate.json").write_text(content)
+    with pytest.raises(pb.PACBayesError, match=message):
+        pb.verify(run)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_certificate_saved_by_a_windows_editor_still_verifies(original, run, encoding):
+    text = (original / "certificate.json").read_text()
+    (run / "certificate.json").write_text(text, encoding, newline="\r\n")
+    assert pb.verify(run).certificate == pb.Certificate.read(original)
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=2), inner),
+    max_leaves=3,
+)
+
+
+@settings(SEEDED, max_examples=300)
+@given(data=st.data())
+def test_any_value_anywhere_is_refused_or_leaves_the_bounds_alone(original, run, data):
+    record = json.loads((original / "certificate.json").read_text())
+    path = data.draw(st.sampled_from([path for path, _ in leaves(record)]))
+    edit(original, run, path[: data.draw(st.integers(1, len(path)))], data.draw(JSON))
+    try:
+        certificate = pb.verify(run).certificate
+    except pb.PACBayesError:
+        return
+    assert certificate.bound == record["bound"]
+    assert {claim.bound for claim in certificate.claims} <= {c["bound"] for c in record["claims"]}
+
+
+@SEEDED
+@given(share=st.floats(0, 0.999), junk=st.binary(max_size=4))
+def test_any_truncation_is_refused(original, run, share, junk):
+    content = (original / "certificate.json").read_bytes()
+    (run / "certificate.json").write_bytes(content[: int(share * len(content))] + junk)
+    with pytest.raises(pb.PACBayesError, match=r"certificate\.json"):
+        pb.verify(run)
+
+
+def forge(run, *, fewer_errors=0, fewer_for_draw=0, **versions):
+    """Change counts and recompute all that follows, as only a recount can detect."""
+    old = pb.Certificate.read(run)
+    histogram = {0: old.histogram[0] + fewer_errors, 1: old.histogram[1] - fewer_errors}
+    basis = replace(Basis.of(old), histogram=histogram)
+    old.claims[0].evidence["errors"] -= fewer_for_draw
+    claims = tuple(basis.claim(c.predictor, c.theorem, c.evidence) for c in old.claims)
+    derived = {field: getattr(basis, field) for field in DERIVED}
+    versions = old.versions | versions
+    new = replace(old, **derived, histogram=histogram, claims=claims, versions=versions)
+    (run / "certificate.json").write_text(new.to_json())
+    pb.verify(run)
+
+
+def test_a_recount_replays_an_honest_run_exactly(run):
+    assert "20,000 trials, replayed exactly" in " ".join(
+        pb.recount(run, small_mlp, TRAIN, TEST).checked
+    )
+
+
+@pytest.mark.parametrize(
+    ("forgery", "named"),
+    [
+        ({"fewer_errors": 1}, "histogram"),
+        ({"fewer_errors": 1000, "torch": "0.1"}, "histogram"),
+        ({"fewer_for_draw": 1}, r"claims\[0\].evidence.errors"),
+        ({"fewer_for_draw": 2, "device": "cuda"}, r"claims\[0\].evidence.errors"),
+    ],
+)
+def test_a_recount_catches_consistent_but_false_counts(run, forgery, named):
+    forge(run, **forgery)
+    with pytest.raises(pb.PACBayesError, match=named):
+        pb.recount(run, small_mlp, TRAIN, TEST)
+
+
+def test_a_recount_on_another_device_says_that_it_was_statistical(run):
+    forge(run, fewer_errors=20, device="cuda")
+    checked = " ".join(pb.recount(run, small_mlp, TRAIN, TEST).checked)
+    assert "statistically" in checked
+    assert "device was cuda and is cpu" in checked
+
+
+def test_a_recount_needs_the_same_rows(run):
+    with pytest.raises(pb.PACBayesError, match=r"digests\.bound_rows"):
+        pb.recount(run, small_mlp, blobs(400, seed=5), TEST)
+    with pytest.raises(pb.PACBayesError, match=r"digests\.test_rows"):
+        pb.recount(run, small_mlp, TRAIN, blobs(100, seed=5))
+    with pytest.raises(pb.PACBayesError, match="Pass those rows too"):
+        pb.recount(run, small_mlp, TRAIN)
+
+
+def test_verify_and_help_load_no_torch(original):
+    script = f"""
+import contextlib, sys
+from pacbayes.cli import main
+with contextlib.suppress(SystemExit):
+    main(["--help"])
+assert main(["verify", {str(original)!r}]) == 0
+assert not {{"torch", "pytorch_lightning"}} & set(sys.modules)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "Not checked" in done.stdout

@@ -1,0 +1,114 @@
+import json
+from pathlib import Path
+
+import pytest
+import yaml
+
+import pacbayes as pb
+from pacbayes.cli.config import checked
+from pacbayes.cli.networks import network_factory
+from tests.support import QUICK
+
+SHORT = ("posterior.epochs=1", "certificate.trials=50", "hydra.run.dir=run")
+
+
+def test_the_main_job(cli):
+    done = cli("train", "model=mlp", "prior=split", "hydra.run.dir=run")
+    certificate = pb.verify("run").certificate
+    assert done.returncode == 0
+    assert certificate.bound <= 0.07
+    assert certificate.sampling_slack <= 0.05 * certificate.bound
+    metrics = json.loads(Path("run/metrics.json").read_text())
+    assert set(metrics["test_error"]) == {"randomized", "mean", "ensemble", "draw", "prior"}
+    assert set(metrics["seconds"]) == {"prior", "posterior", "certify", "other"}
+    assert set(metrics["tensors"].values()) == {"gaussian"}
+    certified, measured = done.stdout.split("MEASURED")
+    for words in ("95% confidence", "sampling slack", "KL = ", "n = 719", "hold-out baseline"):
+        assert words in certified
+    assert "ensemble" in measured
+    assert "ensemble" not in certified
+    assert "Deploy p" in measured
+
+
+def test_the_same_seed_gives_the_same_certificate(cli):
+    for folder, seed in (("a", 0), ("b", 0), ("c", 1)):
+        cli("train", *QUICK, f"seed={seed}", f"hydra.run.dir={folder}")
+    a, b, c = (Path(folder, "certificate.json").read_bytes() for folder in "abc")
+    assert a == b != c
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        "model=cnn prior.epochs=1 augment.rotate=5",
+        "model=linear prior=random objective=quadratic certificate.theorem=lambda",
+        "model=linear prior=private data.test_fraction=0",
+        "model=scattering model.basis=none prior=random",
+        "data=boltzmann data.margin=massart data.noise_dimensions=1 model=linear prior.epochs=1",
+        "model.width=8 model.gaussian=[dense3,head] prior.epochs=1 trainer.precision=bf16-mixed",
+    ],
+)
+def test_each_choice_certifies_and_recounts(cli, choice):
+    assert cli("train", *choice.split(), *SHORT).returncode == 0
+    assert "replayed exactly" in cli("verify", "run", "--recount").stdout
+
+
+def test_a_vacuous_bound_is_called_vacuous(cli):
+    output = cli("train", *QUICK, "prior.std=100", "hydra.run.dir=run").stdout
+    assert "This bound is vacuous" in output
+    assert "prior.relative_std" in output
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        ("prior.fraction=1", "prior.fraction=1"),
+        ("prior.fraction=0", "prior=random"),
+        ("prior.fraction=0.9999", "Too few rows"),
+        ("certificate.delta=0", "certificate.delta=0"),
+        ("certificate.delta=nan", "certificate.delta=nan"),
+        ("prior.std=-1", "prior.std=-1"),
+        ("prior.std=1e-40", "prior.std"),
+        ("prior.lr=1e30", "prior diverged"),
+        ("posterior.lr=1e15", "posterior diverged"),
+        ("prior.fracton=0.2", "prior.fracton"),
+        ("+prior.fracton=0.2", "Did you mean prior.fraction"),
+        ("+typo=1", "typo is not a setting"),
+        ("+model.widht=1", "Did you mean model.width"),
+        ("+data.typo=1", "data.typo"),
+        ("+trainer.typo=1", "trainer.typo"),
+        ("+logger.typo=1", "logger.typo"),
+        ("model.width=0", "model.width=0"),
+        ("model.gaussian=decoder", "matches no parameter"),
+        ("objective=ml", "objective='ml'"),
+        ("data=imagenet", "data/imagenet"),
+        ("data=table", "data.path is not set"),
+        ("data=boltzmann data.beta=high", "data.beta='high'"),
+        ("seed=${nothing}", "nothing"),
+    ],
+)
+def test_bad_input_gets_one_line_and_no_certificate(cli, overrides, cause):
+    done = cli("train", *QUICK, *overrides.split(), "hydra.run.dir=run")
+    (line,) = (line for line in done.stderr.splitlines() if "%" not in line)
+    assert done.returncode == 1
+    assert line.startswith("error: ")
+    assert cause in line
+    assert not Path("run/certificate.json").exists()
+
+
+def test_every_recipe_composes_at_the_published_delta(cli):
+    recipes = sorted((Path(pb.__file__).parents[1] / "conf/experiment").glob("*.yaml"))
+    assert len(recipes) == 6
+    for recipe in recipes:
+        done = cli("train", f"experiment={recipe.stem}", "--cfg", "job")
+        config = checked(yaml.safe_load(done.stdout))
+        assert config.stages()[2].delta == 0.035
+        network_factory(config.model, {"kind": "image", "shape": [1, 28, 28], "classes": range(10)})
+
+
+def test_real_mnist_certifies_on_the_fast_path(cli, data_root):
+    small = ("model.width=100", "model.depth=1", "prior.epochs=2", "posterior.epochs=1")
+    cli("train", "data=mnist", f"data.root={data_root}", *small, "hydra.run.dir=run")
+    certificate = pb.verify("run").certificate
+    assert (certificate.n, certificate.block_size) == (30_000, 1)
+    assert certificate.bound < 0.06
