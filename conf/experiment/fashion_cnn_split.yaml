@@ -1,0 +1,21 @@
+# @package _global_
+defaults:
+  - override /data: fashion_mnist
+  - override /model: cnn
+  - override /prior: split
+
+model:
+  gaussian: [dense, head]
+prior:
+  fraction: 0.7
+  epochs: 30
+  lr: 4e-3
+  batch_size: 128
+augment:
+  shift: 1.5
+  flip: true
+posterior:
+  epochs: 4
+certificate:
+  delta: 0.035
+  slack: 0.005

@@ -1,0 +1,24 @@
+# @package _global_
+defaults:
+  - override /data: mnist
+  - override /model: cnn
+  - override /prior: split
+
+model:
+  gaussian: [dense, head]
+prior:
+  fraction: 0.5
+  epochs: 30
+  lr: 4e-3
+  batch_size: 128
+augment:
+  rotate: 12
+  scale: 0.12
+  shear: 0.15
+  shift: 2
+  warp: 0.7
+posterior:
+  epochs: 4
+certificate:
+  delta: 0.035
+  slack: 0.015
