@@ -53,6 +53,8 @@ hydra:
   job:
     name: pacbayes
     chdir: false
+  sweeper:
+    params: {}  # Hydra cannot add to its own default, null.
   help:
     app_name: pacbayes train
   run:

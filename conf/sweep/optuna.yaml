@@ -8,7 +8,5 @@ hydra:
   sweeper:
     n_trials: 20
     n_jobs: 1
-    sampler:
-      seed: 0
     params:
       posterior.lr: tag(log, interval(0.1, 100))

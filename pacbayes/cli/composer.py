@@ -31,7 +31,10 @@ class Composer:
     name: str
 
     def declares_sweep(self, overrides: Sequence[str]) -> bool:
-        return self.hydra.get_mode(self.name, list(overrides)) == RunMode.MULTIRUN
+        config = self.hydra.compose_config(
+            self.name, list(overrides), RunMode.MULTIRUN, validate_sweep_overrides=False
+        )
+        return config.hydra.mode == RunMode.MULTIRUN
 
     def compose(self, overrides: Sequence[str]) -> DictConfig:
         """The config with Hydra's own section. Overrides that sweep are left out."""

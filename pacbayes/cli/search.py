@@ -85,13 +85,12 @@ def open_study(sweeper: DictConfig, folder: Path) -> list[str]:
     return chosen if sweeper.storage else [*chosen, assignment("hydra.sweeper.storage", storage)]
 
 
-def continuation(sweeper: DictConfig, *, started: int) -> list[str]:
+def remaining_trials(sweeper: DictConfig, *, started: int) -> list[str]:
     """Overrides that run only the trials that are left, in folders of their own."""
-    overrides = [
-        f"hydra.sweeper.n_trials={sweeper.n_trials - started}",
-        assignment("hydra.sweep.subdir", f"{started}+${{hydra.job.num}}"),
-    ]
-    if (seed := sweeper.sampler.get("seed")) is not None:
-        # The same seed would propose the first trials again.
-        overrides.append(f"hydra.sweeper.sampler.seed={seed + started}")
+    overrides = [f"hydra.sweeper.n_trials={sweeper.n_trials - started}"]
+    if started:
+        overrides.append(assignment("hydra.sweep.subdir", f"{started}+${{hydra.job.num}}"))
+    if "seed" in sweeper.sampler:
+        # A resumed search with the same seed would propose its first trials again.
+        overrides.append(f"hydra.sweeper.sampler.seed={(sweeper.sampler.seed or 0) + started}")
     return overrides

@@ -58,17 +58,17 @@ def run_sweep(composer: Composer, overrides: Sequence[str]) -> None:
         if is_search(master):
             from pacbayes.cli import search
 
+            started = len(list(folder.rglob(JOB_FILE)))
             overrides += search.open_study(master.hydra.sweeper, folder)
-            if started := len(list(folder.rglob(JOB_FILE))):
-                overrides += search.continuation(master.hydra.sweeper, started=started)
+            overrides += search.remaining_trials(master.hydra.sweeper, started=started)
         write_json(folder / SWEEP_FILE, asdict(account))
         print(f"This sweep pays for {account.priors_tried} prior(s), {account.runs_tried} run(s).")
         if started < account.runs_tried:
             _launch_jobs(composer, overrides, account, folder)
         sweep = read_sweep(folder)
         write_file(folder / LEADERBOARD_FILE, leaderboard_csv(sweep))
-        print_leaderboard(sweep)
         write_report(folder)
+        print_leaderboard(sweep)
         if len(sweep.jobs) < account.runs_tried and not is_search(master):
             raise PACBayesError(
                 f"Only {len(sweep.jobs)} of the {account.runs_tried} jobs could use their folders. "

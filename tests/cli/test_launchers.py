@@ -1,0 +1,51 @@
+import os
+import shutil
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import pytest
+
+from pacbayes.certificate import verify
+from pacbayes.reporting.sweeps import read_sweep
+from tests.conftest import ROOT
+from tests.support import QUICK
+
+# Ray looks up this machine's outward address, so it gets a network that has only loopback.
+LOOPBACK_ONLY = ("unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh")
+
+
+def sweep(folder, plugin, *options, prefix=()):
+    """Run a job that succeeds and one that is refused, and check what is left."""
+    if find_spec(f"hydra_plugins.hydra_{plugin}_launcher") is None:
+        pytest.skip(f"needs the {plugin} extra")
+    jobs = ("-m", *QUICK, "posterior.lr=-1,1", "hydra.sweep.dir=sweep")
+    done = subprocess.run(
+        [*prefix, sys.executable, ROOT / "train.py", *jobs, *options],
+        cwd=folder,
+        env=os.environ | {"PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    best, failed = read_sweep(folder / "sweep").jobs
+    certificate = verify(best.folder).certificate
+    assert (certificate.priors_tried, certificate.runs_tried) == (1, 2)
+    assert "posterior.lr=-1 is not allowed" in failed.failure
+    assert f"Best run: {best.folder}" in done.stdout
+    assert len(list(folder.glob("sweep/priors/*.safetensors"))) == 1
+
+
+def test_joblib(tmp_path):
+    sweep(tmp_path, "joblib", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
+
+
+def test_submitit(tmp_path):
+    sweep(tmp_path, "submitit", "hydra/launcher=submitit_local")
+
+
+def test_ray(tmp_path):
+    if not shutil.which("unshare") or subprocess.run([*LOOPBACK_ONLY, "true"]).returncode:
+        pytest.skip("needs unshare and ip, to keep Ray on loopback")
+    options = ("hydra/launcher=ray_local", "+hydra.launcher.ray.init.num_cpus=1")
+    sweep(tmp_path, "ray", *options, prefix=LOOPBACK_ONLY)

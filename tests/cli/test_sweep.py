@@ -1,0 +1,133 @@
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import wandb
+
+from pacbayes import result
+from pacbayes.certificate import verify
+from pacbayes.cli import job
+from pacbayes.errors import PACBayesError
+from pacbayes.reporting.sweeps import read_sweep
+from pacbayes.training.prior_module import PriorModule
+from tests.support import QUICK
+
+FOLDER = Path("sweep")
+SWEEP = ("train", *QUICK, "hydra.sweep.dir=sweep")
+
+
+@pytest.fixture(autouse=True)
+def no_pages_or_exports(monkeypatch):
+    """Either takes longer than these small runs do."""
+    monkeypatch.setattr(result, "EXPORTS", {})
+    monkeypatch.setattr(job, "write_report", lambda folder: None)
+
+
+@pytest.fixture
+def wandb_runs(monkeypatch):
+    """Each real offline run, as it stood when it was finished."""
+    runs, finish = [], wandb.Run.finish
+
+    def finishing(run, exit_code=None, **options):
+        runs.append({"id": run.id, "group": run.group, "config": dict(run.config)})
+        runs[-1]["failed"] = bool(exit_code)
+        finish(run, exit_code, **options)
+
+    monkeypatch.setattr(wandb.Run, "finish", finishing)
+    return runs
+
+
+def test_two_priors_by_three_learning_rates(cli, monkeypatch, wandb_runs):
+    trained = []
+    monkeypatch.setattr(PriorModule, "on_fit_start", lambda module: trained.append(module))
+    done = cli(*SWEEP, "-m", "prior.relative_std=0.01,0.03", "posterior.lr=1,2,3", "logger=wandb")
+
+    assert done.returncode == 0, done.stderr
+    certificates = [verify(FOLDER / str(number)).certificate for number in range(6)]
+    assert len(trained) == len({c.digests.prior for c in certificates}) == 2
+    assert {(c.priors_tried, c.runs_tried) for c in certificates} == {(2, 6)}
+    assert certificates[0].delta_bound * 2 + certificates[0].delta_sampling * 6 == pytest.approx(
+        0.05
+    )
+
+    assert len({run["id"] for run in wandb_runs}) == len(list(FOLDER.rglob("*.wandb"))) == 6
+    assert [run["config"]["posterior"]["lr"] for run in wandb_runs] == [1, 2, 3] * 2
+    (group,) = {run["group"] for run in wandb_runs}
+    assert group.startswith("sweep")
+
+    rows = list(csv.DictReader((FOLDER / "leaderboard.csv").read_text().splitlines()))
+    assert [float(row["bound"]) for row in rows] == sorted(c.bound for c in certificates)
+    assert done.stdout.endswith(f"Best run: {FOLDER.resolve() / rows[0]['job']}\n")
+    assert read_sweep(FOLDER).keys == ("prior.relative_std", "posterior.lr")
+    assert (FOLDER / "report.html").exists()
+
+
+def test_failed_jobs_are_marked_and_a_rerun_runs_only_them(cli, monkeypatch, wandb_runs):
+    command = (*SWEEP, "-m", "posterior.lr=1,nan,1e30,2", "logger=wandb")
+    run = job.run
+
+    def crashing(*arguments):
+        if arguments[4].posterior.lr == 1:
+            raise RuntimeError("out of\nmemory")
+        return run(*arguments)
+
+    monkeypatch.setattr(job, "run", crashing)
+    assert cli(*command).returncode == 0
+    best, crashed, refused, diverged = read_sweep(FOLDER).jobs
+    assert best.settings == {"posterior.lr": 2}
+    assert crashed.failure == "RuntimeError: out of memory"
+    assert "not allowed" in refused.failure
+    assert "diverged" in diverged.failure
+    assert [run["failed"] for run in wandb_runs] == [True, True, False]
+
+    monkeypatch.setattr(job, "run", run)
+    written = (best.folder / "certificate.json").stat().st_mtime_ns
+    assert cli(*command, "logger=csv").returncode == 0
+    assert [bool(each.certificate) for each in read_sweep(FOLDER).jobs] == [
+        True,
+        True,
+        False,
+        False,
+    ]
+    assert (best.folder / "certificate.json").stat().st_mtime_ns == written
+
+    for other in (("posterior.lr=1,2,3,4",), ("seed=1",)):
+        assert "holds another sweep" in cli(*command, *other).stderr
+    assert "holds a sweep" in cli("train", *QUICK, "hydra.run.dir=sweep").stderr
+
+
+def test_declared_counts_multiply_and_unpaid_priors_leave_no_best_run(cli):
+    recipes = {"a": "{priors_tried: 5}", "b": "{priors_tried: 1, runs_tried: 7}"}
+    Path("mine/experiment").mkdir(parents=True)
+    for name, text in recipes.items():
+        Path(f"mine/experiment/{name}.yaml").write_text(f"# @package _global_\ncertificate: {text}")
+    done = cli(*SWEEP, "hydra.mode=MULTIRUN", "experiment=a,b", "--config-dir", "mine")
+    assert done.returncode == 0, done.stderr
+    paid = {each.settings["experiment"]: each.certificate for each in read_sweep(FOLDER).jobs}
+    assert (paid["a"].priors_tried, paid["a"].runs_tried) == (10, 10)
+    assert (paid["b"].priors_tried, paid["b"].runs_tried) == (2, 14)
+
+    shutil.copytree(FOLDER / "0", FOLDER / "2")
+    for number in "12":
+        path = FOLDER / number / "certificate.json"
+        record = json.loads(path.read_text())
+        record["digests"]["prior"] = number * 64
+        path.write_text(json.dumps(record))
+    with pytest.raises(PACBayesError, match="3 distinct priors but paid for 2"):
+        read_sweep(FOLDER).best()
+
+
+def test_a_sweep_without_a_certificate_fails(cli):
+    done = cli(*SWEEP, "-m", "posterior.lr=-1,-2")
+    assert done.returncode == 1
+    assert "Best run" not in done.stdout
+    assert (FOLDER / "leaderboard.csv").read_text().count("not allowed") == 2
+
+
+def test_jobs_that_share_a_folder_do_not_overwrite_each_other(cli):
+    done = cli(*SWEEP, "-m", "seed=1,2", "hydra.sweep.subdir=same")
+    assert done.returncode == 1
+    assert "belongs to another job" in done.stderr
+    assert verify(FOLDER / "same").certificate.seed == 1

@@ -1,0 +1,106 @@
+from argparse import Namespace
+
+import pytest
+
+from pacbayes.cli.accounting import account_for
+from pacbayes.cli.composer import open_composer
+from pacbayes.errors import PACBayesError
+
+RECIPES = {
+    "plain": "seed: 3",
+    "tied": "prior: {epochs: '${posterior.epochs}'}",
+    "grid": "hydra: {mode: MULTIRUN, sweeper: {params: {seed: '1,2', posterior.lr: '1,2,3'}}}",
+}
+
+
+@pytest.fixture
+def counts(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    for name, text in RECIPES.items():
+        (tmp_path / "experiment" / f"{name}.yaml").write_text(f"# @package _global_\n{text}")
+
+    def count(command):
+        flags = Namespace(config_path=None, config_name=None, config_dir=tmp_path)
+        with open_composer(flags) as composer:
+            account = account_for(composer, composer.compose(command.split()))
+        return account.priors_tried, account.runs_tried
+
+    return count
+
+
+@pytest.mark.parametrize(
+    ("command", "priors", "runs"),
+    [
+        ("prior.relative_std=0.01,0.03 posterior.lr=1,2,3", 2, 6),
+        (
+            "objective=kl,elbo certificate.trials=9,99 certificate.slack=.1,.2 logger=csv,wandb",
+            1,
+            16,
+        ),
+        ("seed=range(3) split_seed=choice(1,2)", 6, 6),
+        ("certificate.theorem=kl,catoni trainer.devices=1,2", 4, 4),
+        ("prior=glob([split,random]) model=mlp,linear", 4, 4),
+        ("seed=1,1,2", 2, 3),
+        ("seed=1,2 seed=5", 1, 1),
+        ("model=cnn model.channels=[8,8]", 1, 1),
+        ("+hydra.sweeper.params={seed:'range(4)'} posterior.lr=1,2", 4, 8),
+        ("experiment=grid", 2, 6),
+        ("experiment=grid seed=7", 1, 3),
+        ("posterior.epochs=1,2 posterior.lr=1,2 prior.epochs=${posterior.epochs}", 2, 4),
+        ("posterior.epochs=1,2 prior.epochs=1,${posterior.epochs}", 4, 4),
+        ("posterior.epochs=1,2 experiment=plain,tied", 4, 4),
+        ("posterior.epochs=1,2 model=custom +model.args.all=${posterior}", 2, 2),
+        ("posterior.epochs=1,2 prior.epochs=${..posterior.epochs}", 2, 2),
+        ("posterior.lr=1,2,3 seed=${hydra:job.num}", 3, 3),
+        ("posterior.lr=1,2,3 prior_cache=${oc.env:HOME}/priors", 1, 3),
+    ],
+)
+def test_a_grid_is_counted_from_its_declaration(counts, command, priors, runs):
+    assert counts(command) == (priors, runs)
+
+
+@pytest.mark.parametrize(
+    ("command", "reason"),
+    [
+        ("certificate.priors_tried=1,2", "cannot be swept"),
+        ("certificate.runs_tried=range(1,3)", "cannot be swept"),
+        ("posterior.lr=interval(1,2)", "sweep=optuna"),
+        ("seed=range(0)", "no values"),
+        ("hydra.sweeper._target_=plugins.AxSweeper", "cannot be counted"),
+    ],
+)
+def test_what_cannot_be_counted_is_refused(counts, command, reason):
+    with pytest.raises(PACBayesError, match=reason):
+        counts(command)
+
+
+@pytest.mark.parametrize(
+    ("command", "priors"),
+    [
+        ("", 1),
+        ("prior.relative_std=choice(.01,.02,.04) model=mlp,linear", 6),
+        ("prior.epochs=range(1,4)", 4),
+        ("prior.fraction=range(0.3,0.7,0.2)", 3),
+    ],
+)
+def test_a_search_pays_for_its_whole_grid_however_few_its_trials(counts, command, priors):
+    pytest.importorskip("optuna", reason="needs the optuna extra")
+    assert counts(f"sweep=optuna hydra.sweeper.n_trials=2 {command}") == (priors, 2)
+
+
+@pytest.mark.parametrize(
+    ("command", "reason"),
+    [
+        ("prior.relative_std=interval(.01,.1)", "finite grid"),
+        ("prior.lr=${posterior.lr}", "finite grid"),
+        ("seed=${hydra:job.num}", "own prior"),
+        ("prior=glob(*)", "List the values"),
+        ("hydra.sweeper.custom_search_space=mine.space", "cannot be counted"),
+        ("hydra.sweeper.direction=maximize", "minimises"),
+        ("hydra.sweeper.n_jobs=0", "at least 1"),
+    ],
+)
+def test_a_search_outside_a_finite_grid_is_refused(counts, command, reason):
+    pytest.importorskip("optuna", reason="needs the optuna extra")
+    with pytest.raises(PACBayesError, match=reason):
+        counts(f"sweep=optuna {command}")
