@@ -102,8 +102,10 @@ _fit = partial(
 
 
 def _bounds(result: Result) -> dict[Key, float]:
-    claims = {(c.predictor, c.theorem): c.bound for c in result.certificate.claims}
-    return {RANDOMIZED: result.certificate.bound, **claims}
+    bounds = {RANDOMIZED: result.certificate.bound}
+    for claim in result.certificate.claims:
+        bounds[claim.predictor, claim.theorem] = claim.bound
+    return bounds
 
 
 def _outcomes(results: Sequence[Result], law: MarginDistribution) -> Iterator[Outcome]:
