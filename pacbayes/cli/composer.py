@@ -47,7 +47,17 @@ class Composer:
         return bool(self.hydra.config_loader.get_group_options(key))
 
     def run(self, task: Task, overrides: Sequence[str]) -> None:
-        self.hydra.run(self.name, task, list(overrides))
+        errors: list[Exception] = []
+
+        def caught(config: DictConfig) -> None:
+            try:
+                task(config)
+            except Exception as error:
+                errors.append(error)  # Hydra would print a line of its own above it.
+
+        self.hydra.run(self.name, caught, list(overrides))
+        if errors:
+            raise errors[0]
 
     def multirun(self, task: Task, overrides: Sequence[str]) -> None:
         self.hydra.multirun(self.name, task, [*overrides, "hydra.mode=MULTIRUN"])

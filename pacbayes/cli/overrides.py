@@ -37,7 +37,9 @@ def one_line(error: BaseException) -> str:
     text = str(error).strip() or str(error.__cause__ or "").strip()
     if unknown := re.match(r"Could not override '([^']+)'\.\s+To append", text):
         return f"{unknown[1]} is not a setting. `pacbayes train --help` lists them."
-    if plugin := re.search(r"Could not find 'hydra/\w+/(optuna|joblib|submitit|ray)", text):
+    if plugin := re.search(
+        r"Could not (?:find|load) 'hydra/\w+/(optuna|joblib|submitit|ray)", text
+    ):
         extra = plugin[1]
         return f"Hydra's {extra} plugin is not installed. Run: pip install 'pacbayes[{extra}]'"
     text = re.split(r"Config search path|See https|\n\s+full_key", text)[0]

@@ -35,7 +35,15 @@ def launch(config: Config, folder: Path, *, sweep: str | None = None) -> None:
 def _spawn(size: int, meeting: Path, config: Config, folder: Path, sweep: str | None) -> None:
     import torch.multiprocessing as mp
 
-    ranks = mp.spawn(_rank, (size, meeting, config, folder, sweep), size, join=False)
+    # Or every rank advises, in every stage, against looking for unused parameters.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    # A child adopts its parent's start method, and would not know that of a joblib worker.
+    method = mp.get_start_method(allow_none=True)
+    mp.set_start_method("spawn", force=True)
+    try:
+        ranks = mp.spawn(_rank, (size, meeting, config, folder, sweep), size, join=False)
+    finally:
+        mp.set_start_method(method, force=True)
     assert ranks is not None
     try:
         while not ranks.join(grace_period=1):

@@ -238,11 +238,15 @@ class _Report(pl.Callback):
         self.advance(1)
 
     def on_train_epoch_start(self, trainer: pl.Trainer, module: Any) -> None:
-        for row in module.curves[self.told :]:
-            self.listener(row)
-        self.told = len(module.curves)
+        self._tell(module.curves)
 
-    on_fit_end = on_train_epoch_start
+    def on_fit_end(self, trainer: pl.Trainer, module: Any) -> None:
+        self._tell(module.curves)
+
+    def _tell(self, curves: Curves) -> None:
+        for row in curves[self.told :]:
+            self.listener(row)
+        self.told = len(curves)
 
 
 class _Checkpoints(Checkpoint):

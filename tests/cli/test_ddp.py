@@ -1,12 +1,12 @@
+"""Ranks under a sweep are in test_launchers.py."""
+
 import os
 import subprocess
 import sys
 from pathlib import Path
 
 from pacbayes.certificate import verify
-from pacbayes.reporting.sweeps import read_sweep
 from tests.conftest import ROOT
-from tests.support import QUICK
 
 # A network that notes, in a file for each rank, the noise that its first training step sees.
 NETWORK = """
@@ -25,7 +25,7 @@ def make():
 """
 
 
-def test_two_ranks_give_one_run_that_one_process_recounts_exactly(cli, tmp_path):
+def test_two_ranks_give_one_run_that_one_process_recounts_exactly(cli):
     Path("ranked.py").write_text(NETWORK)
     model = ("model=custom", "model.factory=ranked.make")
     quick = ("prior.epochs=1", "posterior.epochs=1", "certificate.trials=200")
@@ -39,15 +39,6 @@ def test_two_ranks_give_one_run_that_one_process_recounts_exactly(cli, tmp_path)
     recounted = cli("verify", folder, "--recount", "--factory", "ranked.make")
     assert recounted.returncode == 0, recounted.stderr
     assert "all 200 trials, replayed exactly" in recounted.stdout
-
-
-def test_under_multirun_each_job_starts_its_own_ranks(cli):
-    done = cli("train", "-m", *QUICK, "trainer.devices=2,1", "hydra.sweep.dir=sweep")
-    assert done.returncode == 0, done.stderr
-    assert len(list(Path().rglob("certificate.json"))) == 2
-    for job in read_sweep(Path("sweep")).jobs:
-        certificate = verify(job.folder).certificate
-        assert (certificate.n, certificate.trials, certificate.priors_tried) == (719, 2000, 2)
 
 
 def test_a_sweep_under_torchrun_is_refused(tmp_path):

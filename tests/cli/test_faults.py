@@ -56,7 +56,8 @@ def test_a_folder_that_cannot_be_made_is_named(cli, place):
 
 def test_a_folder_in_use_is_left_alone(cli):
     with locked(RUN):
-        assert "Another run is using" in cli(*TRAIN).stderr
+        (line,) = cli(*TRAIN).stderr.splitlines()
+    assert line.startswith("error: Another run is using")
     assert not list(RUN.iterdir())
 
 

@@ -30,14 +30,16 @@ def sweep(folder, plugin, *options, prefix=()):
     assert done.returncode == 0, done.stderr
     best, failed = read_sweep(folder / "sweep").jobs
     certificate = verify(best.folder).certificate
-    assert (certificate.priors_tried, certificate.runs_tried) == (1, 2)
+    assert (certificate.n, certificate.priors_tried, certificate.runs_tried) == (719, 1, 2)
+    assert list(folder.rglob("certificate.json")) == [best.folder / "certificate.json"]
     assert "posterior.lr=-1 is not allowed" in failed.failure
     assert f"Best run: {best.folder}" in done.stdout
     assert len(list(folder.glob("sweep/priors/*.safetensors"))) == 1
 
 
-def test_joblib(tmp_path):
-    sweep(tmp_path, "joblib", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
+def test_joblib_with_two_ranks_in_each_job(tmp_path):
+    options = ("hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "trainer.devices=2")
+    sweep(tmp_path, "joblib", *options)
 
 
 def test_submitit(tmp_path):
