@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pacbayes.errors import PACBayesError
-from pacbayes.nn.checks import close
+from pacbayes.nn.probes import made_up_rows, same_logits
 
 
 def export(network: nn.Module, example: Tensor) -> bytes:
@@ -43,9 +43,8 @@ def _export(network: nn.Module, example: Tensor) -> bytes:
             node.meta.pop(key, None)
     exported = program.module()
     for size in (1, 5):
-        rows = torch.rand(size, *example.shape[1:], generator=torch.Generator().manual_seed(0))
-        rows = rows.to(example.dtype)
-        if not close(exported(rows.clone()), network(rows.clone())):
+        rows = made_up_rows(example)[:size]
+        if not same_logits(exported(rows.clone()), network(rows.clone())):
             raise ValueError(f"the exported network gives other logits at batch size {size}")
     buffer = io.BytesIO()
     torch.export.save(program, buffer)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from pacbayes.certificate import Certificate, Claim, Verification, verify
-from pacbayes.certificate.verification import ASSUMED, Mismatches
+from pacbayes.certificate.verification import NEVER_CHECKED, Mismatches
 from pacbayes.data.datasets import as_inputs, as_rows
 from pacbayes.data.rows import Inputs, Rows
 from pacbayes.data.split import Split
@@ -62,7 +62,7 @@ def recount(
     replay.check_claims(test, extra)
     found.refuse(run)
     checked = (*before.checked, "the rows' digests, and the prior's seal on them", *replay.checked)
-    return Verification(record, checked, (*replay.unchecked, ASSUMED))
+    return Verification(record, checked, (*replay.unchecked, *NEVER_CHECKED))
 
 
 class _Replay:

@@ -22,7 +22,8 @@ from pacbayes.evaluation.noise import Noise
 from pacbayes.evaluation.predictors import PredictorName, Predictors
 from pacbayes.export import export
 from pacbayes.files import json_text, read_json, write_file, write_json
-from pacbayes.nn.conversion import load_tensors, tensors, with_weights
+from pacbayes.nn.conversion import eval_copy, load_tensors, tensors
+from pacbayes.nn.probes import same_logits, signature
 from pacbayes.nn.stages import Stages
 from pacbayes.priors.initial import Factory, build
 from pacbayes.priors.posterior import Gaussians, Posterior
@@ -63,7 +64,7 @@ class Result:
         weights = self.predictors().weights
         if predictor not in weights:
             raise PACBayesError(f"{predictor!r} is not one fixed network: use one of {[*weights]}.")
-        return with_weights(self.posterior.prior.network, weights[predictor])
+        return eval_copy(self.posterior.prior.network, weights[predictor])
 
     def predict(self, inputs: Any, predictor: PredictorName = "draw") -> Tensor:
         """The class number of each row of ``inputs``."""
@@ -76,10 +77,11 @@ class Result:
             raise PACBayesError(f"predictor={predictor!r} is not one of {get_args(PredictorName)}.")
         rows, predictors = as_inputs(inputs), self.predictors()
         prior = self.posterior.prior
-        if not len(rows) or rows[:1].shape[1:] != prior.example.shape[1:]:
+        wanted = describe("array", prior.example)
+        if not len(rows) or describe("array", rows) != wanted:
             raise PACBayesError(
-                f"Expected a batch of rows of shape {tuple(prior.example.shape[1:])}, but got "
-                f"{len(rows)} of shape {tuple(rows[:1].shape[1:]) if len(rows) else ()}."
+                f"Expected a batch of {wanted['dtype']} rows of shape {tuple(wanted['shape'])}, as "
+                f"in training, but got {rows[:].dtype} of shape {tuple(rows[:].shape)}."
             )
         check_finite(rows, "new")
         features = predictors.features(rows)
@@ -141,6 +143,12 @@ def load(folder: str | Path, make_network: Factory) -> Result:
                 f"This is not the run's network: {name} is {now} here and {was} in the run."
             )
     load_tensors(network, stored)
+    logits = signature(eval_copy(network, _tensors(weights.draw, "draw")), example)
+    if not same_logits(logits, torch.tensor(weights.posterior["signature/draw"])):
+        raise PACBayesError(
+            "This is not the run's network: with the run's weights it gives other logits. Build "
+            "it with the same code and arguments."
+        )
     prior = Prior(
         kind=record.kind,
         network=network,
@@ -173,8 +181,9 @@ def _weights(posterior: Posterior, certificate: Certificate) -> Weights:
         shift={name: p.shift.clone() for name, p in posterior.gaussians.items()},
         log_ratio={name: p.log_ratio.clone() for name, p in posterior.gaussians.items()},
     )
-    draw = as_arrays(draw=noise.weights(gaussians, "draw"))
-    return Weights(prior.arrays(), gaussians.arrays() | trained, draw)
+    draw = noise.weights(gaussians, "draw")
+    logits = as_arrays(signature={"draw": signature(eval_copy(prior.network, draw), prior.example)})
+    return Weights(prior.arrays(), gaussians.arrays() | trained | logits, as_arrays(draw=draw))
 
 
 def _tensors(arrays: Arrays, prefix: str) -> dict[str, Tensor]:

@@ -77,7 +77,7 @@ class Runtime:
         if not self.progress or rank() > 0:
             yield lambda steps: None
             return
-        columns = ("{task.description:<22}", BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
+        columns = ("{task.description:<24}", BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
         with Progress(*columns, console=Console(stderr=True), refresh_per_second=2) as bar:
             task = bar.add_task(title, total=total)
             yield lambda steps: bar.advance(task, steps)

@@ -8,7 +8,7 @@ model:
   gaussian: [dense, head]
 prior:
   fraction: 0.7
-  epochs: 30
+  epochs: 22
   lr: 4e-3
   batch_size: 128
 augment:

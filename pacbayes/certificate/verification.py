@@ -13,7 +13,15 @@ from pacbayes.errors import PACBayesError
 from pacbayes.files import read_file
 from pacbayes.partition import prior_count
 
-ASSUMED = "the certificate's assumptions, above all that the rows are an i.i.d. sample"
+NEEDS_RECOUNT = (
+    "the counts of errors, which need the data (--recount checks them)",
+    "that the draw is the first one, and that the network suits the trials and claims (likewise)",
+)
+NEVER_CHECKED = (
+    "that the prior came from the rows it names: it is not trained again",
+    "what the .pt2 files compute: loading them would execute a pickle",
+    "the certificate's assumptions, above all that the rows are an i.i.d. sample",
+)
 
 
 @dataclass(frozen=True)
@@ -49,7 +57,7 @@ def verify(run: str | Path | Certificate) -> Verification:
         "the bound and each further claim, recomputed from the recorded counts",
         "the sharing of δ, and n against the split's recipe",
     ]
-    unchecked = ["the counts of errors, which need the data (--recount checks them)", ASSUMED]
+    unchecked = (*NEEDS_RECOUNT, *NEVER_CHECKED)
     if isinstance(run, Certificate):
         found.refuse("The certificate")
         return Verification(certificate, tuple(checked), ("the weights, and so KL", *unchecked))
@@ -61,7 +69,7 @@ def verify(run: str | Path | Certificate) -> Verification:
         f"the digests of {', '.join(certificate.files)}",
         "KL and the drawn network's density ratio, recomputed from the weights",
     ]
-    return Verification(certificate, tuple(checked), tuple(unchecked))
+    return Verification(certificate, tuple(checked), unchecked)
 
 
 def _check_record(certificate: Certificate, found: Mismatches) -> None:
@@ -82,6 +90,9 @@ def _check_record(certificate: Certificate, found: Mismatches) -> None:
             found.append(f"{field} cannot be computed from {source}: {error}")
     for index, claim in enumerate(certificate.claims):
         _check_claim(f"claims[{index}]", claim, basis, found)
+        unlabelled = claim.theorem == "disagreement" and digests.unlabelled_rows
+        if claim.theorem in ("test_set", "disagreement") and not (digests.test_rows or unlabelled):
+            found.append(f"claims[{index}] needs held-out rows, but digests.test_rows is null")
 
 
 def _noise(certificate: Certificate) -> str:

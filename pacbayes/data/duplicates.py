@@ -17,8 +17,8 @@ class Repeats:
 
     def __init__(self, *parts: Inputs) -> None:
         hashes = np.concatenate([fingerprints(part) for part in parts])
-        self._distinct, counts = np.unique(hashes, return_counts=True)
-        self._rows = len(hashes)
+        self._hashes, self._rows = np.sort(hashes), len(hashes)
+        counts = np.unique(hashes, return_counts=True)[1]
         self.share = float(counts[counts > 1].sum() / self._rows)
 
     def warn(self) -> None:
@@ -33,11 +33,14 @@ class Repeats:
         """Whether ``others`` cannot be a fresh sample, in which case a warning says so.
 
         A fresh row has a twin among the training rows about as often as a training row does.
+        Where nearly all rows have twins, only a whole copy of the training rows can be told.
         """
-        twins = float(np.isin(fingerprints(others), self._distinct).mean())
+        hashes = np.sort(fingerprints(others))
+        twins = float(np.isin(hashes, self._hashes).mean())
         variance = max(self.share * (1 - self.share), 1 / len(others))
         noise = math.sqrt(variance * (1 / len(others) + 2 / self._rows))
-        if twins - self.share <= min(4 * noise + 0.002, 0.5):
+        explained = twins - self.share <= min(4 * noise + 0.002, 0.5)
+        if explained and not np.array_equal(hashes, self._hashes):
             return False
         log.warning(
             f"{twins:.1%} of the {name} rows are also training rows, so they are not unseen. "

@@ -26,8 +26,9 @@ from pacbayes.errors import PACBayesError
 from pacbayes.evaluation.noise import Noise
 from pacbayes.evaluation.sampler import Sampler
 from pacbayes.evaluation.trials import choose_trials, count_disagreements, run_trials
-from pacbayes.nn.checks import close, find_problems, refuse
-from pacbayes.nn.conversion import with_weights
+from pacbayes.nn.checks import find_problems, refuse
+from pacbayes.nn.conversion import eval_copy
+from pacbayes.nn.probes import same_logits
 from pacbayes.priors.posterior import Gaussians, Posterior
 from pacbayes.priors.prior import Prior, as_arrays
 from pacbayes.runtime import QUIET, Runtime, Stopwatch, full_precision, gather
@@ -195,12 +196,15 @@ class Certifier:
     def _check_network(self) -> None:
         """On real rows and the drawn weights: one row, one prediction, and the stages agree."""
         rows = self.split.bound_rows.inputs[:PROBE_ROWS]
-        network = with_weights(self.prior.network, self.draw)
-        refuse(find_problems(network, rows, classes=int(self.features.labels.max()) + 1))
+        network = eval_copy(self.prior.network, self.draw)
+        classes = int(self.features.labels.max()) + 1
+        refuse(find_problems(network, list(self.draw), rows, classes=classes))
         stages = self.prior.stages
-        body = with_weights(stages.body, {stages.names[n]: t for n, t in self.draw.items()})
+        body = eval_copy(stages.body, {stages.names[n]: t for n, t in self.draw.items()})
         with full_precision():
-            if not close(body(self.features.inputs[:PROBE_ROWS].clone()), network(rows.clone())):
+            if not same_logits(
+                body(self.features.inputs[:PROBE_ROWS].clone()), network(rows.clone())
+            ):
                 refuse(["its layers give other logits one by one than they do together"])
 
     def _unseen(

@@ -1,6 +1,5 @@
 """Putting draws into the prior's frozen network. This shares no code with training's layers."""
 
-import copy
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -9,6 +8,7 @@ from torch.nn import functional as F
 
 from pacbayes.data.rows import Inputs, chunks
 from pacbayes.nn.checks import predictions
+from pacbayes.nn.conversion import eval_copy
 from pacbayes.nn.stages import Stages
 from pacbayes.priors.posterior import Gaussians
 from pacbayes.runtime import full_precision
@@ -25,7 +25,7 @@ class Sampler:
         self, stages: Stages, gaussians: Gaussians, device: torch.device, *, scale: float = 1.0
     ) -> None:
         self.device, self.names = device, stages.names
-        self.body = copy.deepcopy(stages.body).to(device).eval().requires_grad_(False)
+        self.body = eval_copy(stages.body).to(device).requires_grad_(False)
         self.means = {stages.names[n]: t.to(device) for n, t in sorted(gaussians.means.items())}
         self.stds = {stages.names[n]: t.to(device) * scale for n, t in gaussians.stds.items()}
         self.rowwise = stages.rowwise

@@ -1,7 +1,7 @@
 """Checks that a network is what the theorems assume: a fixed function of one row."""
 
-import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from inspect import getclosurevars, isfunction
 from typing import Any
 
 import torch
@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from pacbayes.errors import PACBayesError
-from pacbayes.nn.conversion import tensors
+from pacbayes.nn.conversion import eval_copy, load_tensors, tensors
+from pacbayes.nn.probes import jittered, same_logits
 from pacbayes.runtime import full_precision
 
 MIXES = "mixes the rows of a batch in eval mode, so a row's prediction depends on other rows"
@@ -31,62 +32,78 @@ def predictions(logits: Tensor) -> Tensor:
     return logits.argmax(dim=1).cpu()
 
 
-def close(a: Tensor, b: Tensor, tolerance: float = 1e-3) -> bool:
-    """Equal but for rounding, on the scale of the differences between entries."""
-    if a.shape != b.shape:
-        return False
-    a, b = a.double(), b.double()
-    allowed = tolerance * (b.max() - b.min()) + 1e-5 * b.abs().max()
-    return not bool(((a - b).abs() > allowed).any())
-
-
-def jittered(network: nn.Module, names: Sequence[str]) -> nn.Module:
-    """A copy with noise on the named parameters, since zero weights would hide what feeds them."""
-    network = copy.deepcopy(network).eval()
-    generator = torch.Generator().manual_seed(0)
-    with torch.no_grad():
-        for parameter in map(network.get_parameter, names):
-            if parameter.is_floating_point():
-                fan_in = parameter[0].numel() if parameter.ndim > 1 else 100
-                noise = torch.randn(parameter.shape, generator=generator)
-                parameter.add_(noise, alpha=0.3 / fan_in**0.5)
-    return network
-
-
-def find_problems(network: nn.Module, rows: Tensor, *, classes: int) -> list[str]:
-    """Run a disposable ``network`` on a few rows and list all that rules out a certificate."""
-    problems = [
-        f"{name} holds NaN or infinite values"
-        for name, tensor in tensors(network).items()
-        # A buffer may be an attention mask, for which minus infinity is usual.
-        if (~tensor.isfinite() if isinstance(tensor, nn.Parameter) else tensor.isnan()).any()
-    ]
-    problems += [
-        f"{_label(path, module)} {MIXES}"
-        for path, module in network.named_modules()
-        if isinstance(module, _BatchNorm) and module.running_mean is None
-    ]
-    before = {name: tensor.clone() for name, tensor in tensors(network).items()}
+def find_problems(
+    network: nn.Module, gaussian: Sequence[str], rows: Tensor, *, classes: int
+) -> list[str]:
+    """Run copies of ``network`` on a few rows, and list all that rules out a certificate."""
+    problems = list(_visible_problems(network))
     try:
         with full_precision():
-            logits = network(rows.clone())
-            if not isinstance(logits, Tensor) or logits.ndim != 2 or len(logits) != len(rows):
-                got = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
-                return [*problems, f"it must return logits of shape (rows, classes), not {got}"]
-            if logits.shape[1] < max(classes, 2):
-                problems.append(f"it gives {logits.shape[1]} logits for {max(classes, 2)} classes")
-            if not logits.isfinite().all():
-                return [*problems, "it gives NaN or infinite logits"]
-            problems += _dependence_problems(network, rows)
-    except (RuntimeError, TypeError, IndexError, ValueError, AssertionError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        shape = tuple(rows.shape[1:])
-        return [*problems, f"it fails on {rows.dtype} rows of shape {shape} ({reason})"]
-    return problems + [
-        f"{name} changes when the network runs in eval mode"
-        for name, tensor in tensors(network).items()
-        if name not in before or not torch.equal(tensor.nan_to_num(), before[name].nan_to_num())
+            problems += _running_problems(network, gaussian, rows, max(classes, 2))
+    except Exception as error:  # A user's forward may fail in any way.
+        reason = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
+        problems.append(
+            f"it fails on {rows.dtype} rows of shape {tuple(rows.shape[1:])} ({reason})"
+        )
+    return problems
+
+
+def _visible_problems(network: nn.Module) -> Iterator[str]:
+    for name, tensor in tensors(network).items():
+        # A buffer may be an attention mask, for which minus infinity is usual.
+        if (~tensor.isfinite() if isinstance(tensor, nn.Parameter) else tensor.isnan()).any():
+            yield f"{name} holds NaN or infinite values"
+    for path, module in network.named_modules():
+        if isinstance(module, _BatchNorm) and module.running_mean is None:
+            yield f"{_label(path, module)} {MIXES}"
+        for name, function in vars(module).items():
+            captured = getclosurevars(function).nonlocals if isfunction(function) else {}
+            if any(isinstance(m, nn.Module) and tensors(m) for m in captured.values()):
+                yield (
+                    f"{_label(path, module)} keeps {name} as a closure over a module, which no "
+                    "copy of the network can give other weights (make it a method)"
+                )
+
+
+def _running_problems(
+    original: nn.Module, gaussian: Sequence[str], rows: Tensor, classes: int
+) -> Iterator[str]:
+    network = eval_copy(original)
+    logits = network(rows.clone())
+    if not isinstance(logits, Tensor) or logits.ndim != 2 or len(logits) != len(rows):
+        got = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+        yield f"it must return logits of shape (rows, classes), not {got}"
+    elif logits.shape[1] < classes:
+        yield f"it gives {logits.shape[1]} logits for {classes} classes"
+    elif not logits.isfinite().all():
+        yield "it gives NaN or infinite logits"
+    elif dependence := _dependence_problems(network, rows):
+        yield from dependence
+    else:
+        # The certifier puts draw after draw into one copy, which must forget each of them.
+        used = jittered(original, gaussian)
+        used(rows[-2:].clone())
+        load_tensors(used, {name: original.get_parameter(name) for name in gaussian})
+        if not same_logits(used(rows.clone()), logits):
+            yield f"it remembers earlier rows or weights in eval mode{where_state_is(used, original)}"
+    before = tensors(original)
+    for name, tensor in tensors(network).items():
+        if name not in before or not torch.equal(tensor.nan_to_num(), before[name].nan_to_num()):
+            yield f"{name} changes when the network runs in eval mode"
+
+
+def where_state_is(network: nn.Module, fresh: nn.Module) -> str:
+    """A clause that names the plain attributes in which two copies of a network differ."""
+    others = dict(fresh.named_modules())
+    names = [
+        f"{path}.{key}".lstrip(".")
+        for path, module in network.named_modules()
+        for key, value in vars(module).items()
+        if key not in vars(nn.Module())
+        and repr(value) != repr(vars(others.get(path, module)).get(key))
+        and not callable(value)
     ]
+    return f", in {', '.join(names[:3])}" if names else ""
 
 
 Trace = Mapping[str, tuple[Any, Any]]
@@ -103,7 +120,9 @@ def _dependence_problems(network: nn.Module, rows: Tensor) -> list[str]:
     )
     for index, fault in batches:
         got, other = _traced(network, rows[index])
-        if not close(got, logits[index], 1e-3 if fault is MIXES else 1e-6):
+        if got.ndim != 2:
+            return ["it drops the batch dimension of a single row (use flatten(1), not squeeze())"]
+        if not same_logits(got, logits[index], 1e-3 if fault is MIXES else 1e-6):
             return [f"{label} {fault}" for label in _culprits(trace, other, index, len(rows))]
     return []
 
@@ -140,11 +159,15 @@ def _culprits(first: Trace, second: Trace, index: Tensor, rows: int) -> list[str
         other_x, other_y = second.get(label, (None, None))
         if any(value is None for value in (x, y, other_x, other_y)) or {len(x), len(y)} != {rows}:
             continue
-        if close(other_x, x[index], 1e-5) and not close(other_y, y[index], 1e-5):
+        if _alike(other_x, x[index]) and not _alike(other_y, y[index]):
             path = label.partition(" ")[0]
             if not any(inner.startswith(f"{path}.") or path == "the" for inner in found):
                 found.append(label)
     return found or ["the network"]
+
+
+def _alike(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and torch.allclose(a, b, rtol=1e-4, atol=1e-5)
 
 
 def _label(path: str, module: nn.Module) -> str:

@@ -3,16 +3,19 @@
 import copy
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
+from torch.overrides import TorchFunctionMode
 
 from pacbayes.nn.layers import GaussianLayer
 from pacbayes.nn.parameter import GaussianParameter
 
 NORMALISATION = (_NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 HEAD = "head"
+Module = TypeVar("Module", bound=nn.Module)
 
 
 def tensors(network: nn.Module) -> dict[str, Tensor]:
@@ -20,17 +23,36 @@ def tensors(network: nn.Module) -> dict[str, Tensor]:
     return dict(network.named_parameters()) | dict(network.named_buffers())
 
 
-def load_tensors(network: nn.Module, values: Mapping[str, Tensor]) -> nn.Module:
+def load_tensors(network: nn.Module, values: Mapping[str, Tensor]) -> None:
     own = tensors(network)
     with torch.no_grad():
         for name, value in values.items():
             own[name].copy_(value)
+
+
+class _Detaching(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
+
+
+def eval_copy(
+    network: Module,
+    weights: Mapping[str, Tensor] | None = None,
+    *,
+    memo: dict[int, Any] | None = None,
+) -> Module:
+    """A copy in eval mode, with some tensors replaced.
+
+    deepcopy alone refuses a module that keeps a computed tensor, as ``weight_norm`` does.
+    """
+    with _Detaching():
+        network = copy.deepcopy(network, memo)
+    network.eval()  # Never chained: an overridden train() often returns nothing.
+    if weights:
+        load_tensors(network, weights)
     return network
-
-
-def with_weights(network: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
-    """A copy of ``network`` with some tensors replaced."""
-    return load_tensors(copy.deepcopy(network), weights)
 
 
 class _Constant(nn.Module):

@@ -1,6 +1,5 @@
 """Finding the structure of a network, so that work is saved only where that is exact."""
 
-import copy
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,8 +9,8 @@ from torch import Tensor, nn
 
 from pacbayes.data.rows import MEMORY_LIMIT, Inputs, LazyInputs, chunks, inputs_digest
 from pacbayes.errors import PACBayesError
-from pacbayes.nn.checks import close, jittered
-from pacbayes.nn.conversion import NORMALISATION
+from pacbayes.nn.conversion import NORMALISATION, eval_copy
+from pacbayes.nn.probes import jittered, made_up_rows, same_logits
 from pacbayes.runtime import QUIET, Runtime, full_precision
 
 # Exact types, since a subclass may do anything.
@@ -35,8 +34,7 @@ class Stages:
 
     def __init__(self, network: nn.Module, gaussian: Sequence[str], example: Tensor) -> None:
         # Made-up rows: what is found here shapes the prior, so no bound row may have a say.
-        rows = torch.rand(5, *example.shape[1:], generator=torch.Generator().manual_seed(0))
-        rows = rows.to(example.dtype) if example.is_floating_point() else (rows > 0.2).to(example)
+        rows = made_up_rows(example)
         trial = jittered(network, gaussian)
         with full_precision():
             cut = next((c for c in (_tapped, _chained) if _works(c, trial, gaussian, rows)), _uncut)
@@ -77,8 +75,8 @@ class Stages:
         key = inputs_digest(inputs)
         if key in self._features:
             return self._features[key]
-        stem = self.stem if runtime.device.type == "cpu" else copy.deepcopy(self.stem)
-        stem.to(runtime.device).eval()
+        # A copy, so that no row can leave a trace in the prior's own modules.
+        stem = eval_copy(self.stem).to(runtime.device)
 
         def compute(batch: Tensor) -> Tensor:
             with full_precision():
@@ -132,7 +130,7 @@ def _tapped(network: nn.Module, gaussian: Sequence[str]) -> Cut:
     tap = _Tap()
     shared: dict[int, Any] = {id(t): t for t in (*body.parameters(), *body.buffers())}
     shared |= {id(p): None for p in parameters} | {id(head): tap}
-    return stem.append(_UpToTap(copy.deepcopy(body, shared), tap)), nn.Sequential(head)
+    return stem.append(_UpToTap(eval_copy(body, memo=shared), tap)), nn.Sequential(head)
 
 
 def _works(cut: Any, network: nn.Module, gaussian: Sequence[str], rows: Tensor) -> bool:
@@ -145,7 +143,7 @@ def _works(cut: Any, network: nn.Module, gaussian: Sequence[str], rows: Tensor) 
             len(features) == len(rows)
             and len(stem(rows[:1].clone())) == 1
             and torch.equal(blind(rows.clone()), features)
-            and close(body(features), network(rows.clone()), 1e-5)
+            and same_logits(body(features), network(rows.clone()), 1e-5)
         )
     except Exception:  # A user's forward may fail in any way when it is cut. It then stays whole.
         return False

@@ -1,6 +1,5 @@
 """Building the network that a prior starts from."""
 
-import copy
 from collections.abc import Callable
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from pacbayes.errors import PACBayesError
-from pacbayes.nn.conversion import is_constant, make_plain, tensors
+from pacbayes.nn.conversion import eval_copy, is_constant, make_plain, tensors
 from pacbayes.runtime import seeded
 
 Factory = Callable[[], nn.Module]
@@ -32,15 +31,17 @@ def build(
                 "A TorchScript network cannot be given other weights. Pass its source."
             )
         if any(map(is_lazy, tensors(network).values())):
+            network.eval()
             with torch.no_grad():
-                network.eval()(example.clone())
+                network(example.clone())
         try:
-            network = copy.deepcopy(network)
+            network = eval_copy(network)
         except (RuntimeError, TypeError) as error:
             reason = str(error).partition("\n")[0]
             raise PACBayesError(f"The network cannot be copied: {reason}") from error
         network, declared = make_plain(network.to("cpu").float())
-    return network.eval(), declared
+    network.eval()
+    return network, declared
 
 
 def trained_tensors(make_network: Factory, example: Tensor, *, seed: int) -> list[str]:

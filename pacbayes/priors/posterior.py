@@ -1,6 +1,5 @@
 """The trainable posterior, and the snapshot of it that is all the certifier takes."""
 
-import copy
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from torch.func import functional_call
 
 from pacbayes.digests import arrays_digest
 from pacbayes.errors import PACBayesError
+from pacbayes.nn.conversion import eval_copy
 from pacbayes.nn.layers import GaussianConv2d, GaussianLinear
 from pacbayes.nn.parameter import GaussianParameter
 from pacbayes.priors.prior import Prior, as_arrays
@@ -51,7 +51,7 @@ class Posterior(nn.Module):
         stages, means = prior.stages, prior.means
         self.gaussians = {name: GaussianParameter(means[name], prior.stds[name]) for name in means}
         local = {stages.names[name]: parameter for name, parameter in self.gaussians.items()}
-        self.stem, body = copy.deepcopy((stages.stem, stages.body))
+        self.stem, body = eval_copy(stages.stem), eval_copy(stages.body)
         self.body = _swap_layers(body, local) if stages.visible else _Functional(body, local)
         self.eval()
 

@@ -55,7 +55,8 @@ class Prior:
     digest: str = field(init=False)
 
     def __post_init__(self) -> None:
-        self.network.eval().requires_grad_(False).zero_grad()
+        self.network.eval()
+        self.network.requires_grad_(False).zero_grad()
         object.__setattr__(self, "digest", self._current_digest())
 
     @property

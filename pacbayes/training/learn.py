@@ -1,6 +1,5 @@
 """Making a prior of any kind, and sealing it."""
 
-import copy
 from collections.abc import Sequence
 from functools import partial
 
@@ -11,9 +10,10 @@ from pacbayes.data.rows import Rows
 from pacbayes.data.split import Split
 from pacbayes.digests import digest
 from pacbayes.errors import PACBayesError
-from pacbayes.nn.checks import find_problems, jittered, refuse
-from pacbayes.nn.conversion import HEAD, choose_gaussian, scale_of
+from pacbayes.nn.checks import find_problems, refuse, where_state_is
+from pacbayes.nn.conversion import HEAD, choose_gaussian, eval_copy, scale_of, tensors
 from pacbayes.nn.parameter import check_std
+from pacbayes.nn.probes import jittered, same_logits, signature
 from pacbayes.nn.stages import Stages
 from pacbayes.priors.initial import Factory, build, trained_tensors
 from pacbayes.priors.prior import Prior, rows_seen
@@ -66,7 +66,7 @@ def learn_prior(
             "prior.statement)"
         )
     classes = int(torch.cat([split.prior_rows.labels, split.bound_rows.labels]).max()) + 1
-    refuse(problems + find_problems(jittered(network, names), probe, classes=classes))
+    refuse(problems + find_problems(jittered(network, names), names, probe, classes=classes))
 
     curves: Curves = []
     stages = None if kind == "split" else Stages(network, names, example)
@@ -79,9 +79,12 @@ def learn_prior(
             shaping = (rows_digest, settings.model_dump(), names, repr(augment), seed)
             key = digest(network_key(network), shaping, repr(runtime.trainer), world_size())
         fit = partial(_train, network, stages, rows, settings, augment, seed, runtime, key)
+        untrained = eval_copy(network)
         curves = train_once(network, fit, key, runtime)
+        _check_storable(network, untrained, example)
+    network.eval()
     # A stem that was trained is cut afterwards, so that no stale feature outlives training.
-    stages = stages or Stages(network.eval(), names, example)
+    stages = stages or Stages(network, names, example)
     epsilon = (settings.epsilon or DEFAULT_EPSILON) if kind == "private" else None
     if epsilon is not None:
         _set_private_head(stages, rows, epsilon, seed, runtime)
@@ -139,7 +142,7 @@ def _train(
     if stages is not None and augment is None:
         rows = Rows(stages.features(rows.inputs, runtime), rows.labels)
     elif stages is not None:
-        stem = copy.deepcopy(stages.stem)
+        stem = eval_copy(stages.stem)
     module = PriorModule(
         network if stages is None else stages.body,
         rows,
@@ -151,6 +154,18 @@ def _train(
     )
     train(module, runtime, key=key)
     return module.curves
+
+
+def _check_storable(network: nn.Module, untrained: nn.Module, example: Tensor) -> None:
+    """What training learnt must lie in the tensors, which are all that is sealed and saved."""
+    rebuilt = eval_copy(untrained, tensors(network))
+    if not same_logits(signature(rebuilt, example), signature(network, example)):
+        refuse(
+            [
+                f"training left state outside its parameters and buffers"
+                f"{where_state_is(network, rebuilt)} (use register_buffer)"
+            ]
+        )
 
 
 def _set_private_head(

@@ -40,7 +40,8 @@ class PriorModule(StageModule):
         training = rows.take(torch.arange(held, len(rows))) if held else rows
         batch_size = settings.batch_size or min(max(len(training) // 24, 16), 128)
         super().__init__(training, batch_size=batch_size, epochs=settings.epochs, seed=seed)
-        self.network, self.settings, self.augment = network.train(), settings, augment
+        network.train()
+        self.network, self.settings, self.augment = network, settings, augment
         self.stem = stem or nn.Identity()
         self.validation = rows.take(torch.arange(held))
         self.best: dict[str, Tensor] = {}
@@ -65,8 +66,10 @@ class PriorModule(StageModule):
     def training_step(self, batch: Batch, index: int) -> Tensor:
         with torch.no_grad():
             inputs = self.stem(self.augment(batch.inputs) if self.augment else batch.inputs)
-        smoothing = self.settings.label_smoothing
-        loss = F.cross_entropy(self.network(inputs), batch.labels, label_smoothing=smoothing)
+        logits = self.network(inputs)
+        if isinstance(logits, tuple | list):  # Auxiliary outputs, which eval mode leaves out.
+            logits = logits[0]
+        loss = F.cross_entropy(logits, batch.labels, label_smoothing=self.settings.label_smoothing)
         self.record(loss=loss)
         return loss
 

@@ -69,6 +69,7 @@ def test_changing_any_number_fails_and_names_the_field(original, run):
         (("prior", "kind"), "private", "prior.epsilon"),
         (("claims", 0, "predictor"), "mean", r"claims\[0\]"),
         (("files",), {}, "files.prior.safetensors"),
+        (("digests", "test_rows"), None, "needs held-out rows"),
         (("files", "../outside"), "0" * 64, "files"),
         (("digests", "posterior"), "0" * 64, "digests.posterior"),
     ],

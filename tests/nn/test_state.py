@@ -1,0 +1,123 @@
+"""Networks as people really write them: each is certified as it is, or refused with the cause."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import TensorDataset
+
+import pacbayes as pb
+from tests.nn.test_conversion import Net
+from tests.support import blobs, quick_fit, small_mlp
+
+
+def net(forward, classes=2, **state):
+    return lambda: Net(forward, layer=nn.Linear(4, classes), **state)
+
+
+def cached_weights(m, x):
+    if m.training or m.cache is None:
+        weight = F.normalize(m.layer.weight)
+        m.cache = None if m.training else weight.detach()
+    return F.linear(x, weight if m.training else m.cache)
+
+
+def first_batch(m, x):
+    if m.centre is None:
+        m.centre = x.mean(0)
+    return m.layer(x - m.centre)
+
+
+def running_mean(m, x):
+    if m.training:
+        m.centre = 0.5 * m.centre + 0.5 * x.mean(0)
+    return m.layer(x - m.centre)
+
+
+class Closure(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 2)
+        self.call = lambda x: self.layer(x)
+
+    def forward(self, x):
+        return self.call(x)
+
+
+MASK = torch.tensor([0, 0, -1e9])
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (net(lambda m, x: m.layer(x - x.mean(0)) + MASK, 3), "mixes the rows"),
+        (net(lambda m, x: m.layer(F.dropout(x)) + MASK, 3), "is random"),
+        (net(cached_weights, cache=None), "remembers earlier rows or weights.*cache"),
+        (net(first_batch, centre=None), "remembers earlier rows or weights.*centre"),
+        (net(running_mean, centre=0), "state outside its parameters and buffers, in centre"),
+        (net(lambda m, x: m.layer(x.squeeze())), "drops the batch dimension"),
+        (net(lambda m, x: {}["logits"]), "KeyError"),
+        (Closure, "closure over a module"),
+    ],
+)
+def test_hidden_dependence_is_refused(make, cause):
+    with pytest.raises(pb.PACBayesError, match=cause):
+        quick_fit(make)
+
+
+def keeps_activation(m, x):
+    m.last = m.layer(x)
+    return m.last
+
+
+class ForgetsToReturn(nn.Linear):
+    def train(self, mode=True):
+        super().train(mode)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "make",
+    [
+        net(keeps_activation),
+        net(lambda m, x: m.layer(x) + MASK, 3),
+        net(lambda m, x: (m.layer(x), x) if m.training else m.layer(x)),
+        net(lambda m, x: m.layer(x.mul_(2))),
+        lambda: ForgetsToReturn(4, 2),
+        lambda: nn.utils.weight_norm(nn.Linear(4, 2)),
+        lambda: nn.utils.spectral_norm(nn.Linear(4, 2)),
+        lambda: nn.utils.parametrizations.weight_norm(nn.Linear(4, 2)),
+    ],
+)
+def test_ordinary_habits_are_certified(make, tmp_path):
+    result = quick_fit(make, trials=20)
+    result.save(tmp_path)
+    rows = pb.Split(blobs()).bound_rows
+    errors = (pb.load(tmp_path, make).network()(rows.inputs).argmax(1) != rows.labels).sum()
+    assert errors == result.certificate.claim("draw", "disintegrated").evidence["errors"]
+
+
+def test_other_code_around_the_same_tensors_does_not_load(tmp_path):
+    quick_fit().save(tmp_path)
+
+    def other():
+        network = small_mlp()
+        network[1] = nn.Tanh()
+        return network
+
+    with pytest.raises(pb.PACBayesError, match="other logits"):
+        pb.load(tmp_path, other)
+
+
+def test_rows_of_another_type_are_not_labelled():
+    with pytest.raises(pb.PACBayesError, match=r"float32 rows .* torch\.uint8"):
+        quick_fit().predict(torch.zeros(3, 4, dtype=torch.uint8))
+
+
+def test_the_training_rows_are_no_test_set_even_when_all_rows_have_twins():
+    x, y = blobs().tensors
+    rows = TensorDataset(x.sign(), y)
+    assert quick_fit(train=rows, test=rows).certificate.claim("draw", "test_set") is None
+    fresh = blobs(seed=1).tensors
+    honest = quick_fit(train=rows, test=TensorDataset(fresh[0].sign(), fresh[1]))
+    assert honest.certificate.claim("draw", "test_set")
