@@ -78,7 +78,9 @@ def _rank(
     if sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.set_num_threads(max(torch.get_num_threads() // size, 1))
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A rank gets SIGINT when its parent dies, and a shell's background job would ignore that.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
     if rank == 0:
         show_notices()
     try:
