@@ -16,7 +16,7 @@ augment:
   scale: 0.12
   shear: 0.15
   shift: 2
-  warp: 0.7
+  warp: 0.9
 posterior:
   epochs: 4
 certificate:

@@ -14,7 +14,7 @@ augment:
   scale: 0.12
   shear: 0.15
   shift: 2
-  warp: 0.9
+  warp: 1.1
 posterior:
   epochs: 4
 certificate:

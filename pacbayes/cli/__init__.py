@@ -26,6 +26,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except PACBayesError as error:
         show_error(error)
         return 1
+    except BrokenPipeError:
+        return 141  # The reader, such as head, has had enough.
     except OSError as error:
         show_error(f"{error.filename or 'A file operation failed'}: {error.strerror or error}.")
         return 1

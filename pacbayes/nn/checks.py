@@ -85,7 +85,8 @@ def _running_problems(
         used(rows[-2:].clone())
         load_tensors(used, {name: original.get_parameter(name) for name in gaussian})
         if not same_logits(used(rows.clone()), logits):
-            yield f"it remembers earlier rows or weights in eval mode{where_state_is(used, original)}"
+            where = where_state_is(used, original)
+            yield f"it remembers earlier rows or weights in eval mode{where}"
     before = tensors(original)
     for name, tensor in tensors(network).items():
         if name not in before or not torch.equal(tensor.nan_to_num(), before[name].nan_to_num()):

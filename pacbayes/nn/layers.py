@@ -1,5 +1,6 @@
 """Linear and convolutional layers with Gaussian weights."""
 
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -8,6 +9,8 @@ from torch.nn import functional as F
 
 from pacbayes.nn.parameter import GaussianParameter
 
+Draws = Mapping[Any, Tensor]
+"""A value for each GaussianParameter."""
 Layer = TypeVar("Layer", bound="GaussianLayer")
 
 
@@ -40,8 +43,11 @@ class GaussianLayer(nn.Module):
     def kl(self) -> Tensor:
         return self.weight.kl() if self.bias is None else self.weight.kl() + self.bias.kl()
 
-    def _draw(self) -> tuple[Tensor, Tensor | None]:
-        return self.weight(), None if self.bias is None else self.bias()
+    def forward(self, x: Tensor) -> Tensor:
+        return self.with_draws(x, {gaussian: gaussian() for gaussian in self.children()})
+
+    def with_draws(self, x: Tensor, draws: Draws) -> Tensor:
+        raise NotImplementedError
 
 
 class GaussianLinear(GaussianLayer):
@@ -57,21 +63,19 @@ class GaussianLinear(GaussianLayer):
     ) -> None:
         super().__init__(nn.Linear(in_features, out_features, bias), prior_std)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, *self._draw())
+    def with_draws(self, x: Tensor, draws: Draws) -> Tensor:
+        return F.linear(x, draws[self.weight], draws.get(self.bias))
 
     def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Mean and std of each output. Given ``x``, they are independent Gaussians."""
+        """Mean and std of each output. Given ``x``, they are independent Gaussians.
+
+        Sampling them gives each row its own draw, if the layer is applied once, to one vector.
+        """
         bias = self.bias
         mean = F.linear(x, self.weight.mean, None if bias is None else bias.mean)
         variance = F.linear(x * x, self.weight.variance, None if bias is None else bias.variance)
         # The floor keeps the gradient finite for an all-zero row.
         return mean, (variance + 1e-30).sqrt()
-
-    def per_row(self, x: Tensor) -> Tensor:
-        """Give each row its own draw. Exact only if the layer is applied once, to one vector."""
-        mean, std = self.moments(x)
-        return torch.addcmul(mean, std, torch.randn_like(mean))
 
 
 class GaussianConv2d(GaussianLayer):
@@ -80,10 +84,7 @@ class GaussianConv2d(GaussianLayer):
     def __init__(self, *args: Any, prior_std: float | None = None, **kwargs: Any) -> None:
         super().__init__(nn.Conv2d(*args, **kwargs), prior_std)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return convolve(self.template[0], x, *self._draw())
-
-
-def convolve(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Apply an ``nn.Conv2d``, padding mode and all, with other weights."""
-    return layer._conv_forward(x, weight.to(memory_format=torch.channels_last), bias)
+    def with_draws(self, x: Tensor, draws: Draws) -> Tensor:
+        plain: Any = self.template[0]
+        weight = draws[self.weight].to(memory_format=torch.channels_last)
+        return plain._conv_forward(x, weight, draws.get(self.bias))  # Padding mode and all.

@@ -55,34 +55,16 @@ class GaussianParameter(nn.Module):
 
     def forward(self) -> Tensor:
         """One differentiable draw."""
-        return _Draw.apply(self.shift, self.log_ratio, self.prior_mean, self.prior_std)
+        return torch.addcmul(self.mean, self.std, torch.randn_like(self.shift))
 
     def kl(self) -> Tensor:
         """KL to the prior, summed over the weights, at their current values."""
         return _KL.apply(self.shift, self.log_ratio)
 
 
-# The gradients are written out because these passes over the weights are most of what a Gaussian
-# step adds to a plain one, and autograd makes about twice as many.
-
-
-class _Draw(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, shift: Tensor, log_ratio: Tensor, mean: Tensor, std: Tensor) -> Tensor:
-        draw = log_ratio.exp()
-        noise = torch.randn_like(shift).mul_(draw)
-        ctx.save_for_backward(noise, std)
-        torch.add(shift, noise, out=draw)
-        return torch.addcmul(mean, draw, std, out=draw)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        noise, std = ctx.saved_tensors
-        grad = grad * std
-        return grad, grad * noise, None, None
-
-
 class _KL(torch.autograd.Function):
+    """The gradient is written out, since autograd would make twice the passes over the weights."""
+
     @staticmethod
     def forward(ctx: Any, shift: Tensor, log_ratio: Tensor) -> Tensor:
         spread = (2 * log_ratio).expm1_()

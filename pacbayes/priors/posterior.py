@@ -12,7 +12,7 @@ from torch.func import functional_call
 from pacbayes.digests import arrays_digest
 from pacbayes.errors import PACBayesError
 from pacbayes.nn.conversion import eval_copy
-from pacbayes.nn.layers import GaussianConv2d, GaussianLinear
+from pacbayes.nn.layers import Draws, GaussianConv2d, GaussianLinear
 from pacbayes.nn.parameter import GaussianParameter
 from pacbayes.priors.prior import Prior, as_arrays
 
@@ -102,8 +102,10 @@ class _Functional(nn.Module):
         }
 
     def forward(self, x: Tensor) -> Tensor:
-        draws = [gaussian() for gaussian in self.gaussians]
-        weights = {name: draws[number] for name, number in self.places.items()}
+        return self.with_draws(x, {gaussian: gaussian() for gaussian in self.gaussians})
+
+    def with_draws(self, x: Tensor, draws: Draws) -> Tensor:
+        weights = {name: draws[self.gaussians[number]] for name, number in self.places.items()}
         # cuDNN has no backward pass for a recurrent layer in eval mode.
         recurrent = x.is_cuda and any(isinstance(m, nn.RNNBase) for m in self.network.modules())
         with torch.backends.cudnn.flags(enabled=False) if recurrent else nullcontext():

@@ -107,7 +107,8 @@ def flatness_chart(profile: Mapping[str, Any]) -> Figure | None:
     if not profile.get("scale"):
         return None
     figure, (panel,) = new_figure(panel_size=(WIDTH / 2, 2.8))
-    panel.plot([f"{scale:g}" for scale in profile["scale"]], profile["error"], "o-", c=ORANGE)
+    panel.plot(profile["error"], "o-", c=ORANGE)
+    panel.set_xticks(range(len(profile["scale"])), [f"{scale:g}" for scale in profile["scale"]])
     panel.set(xlabel="noise, in posterior stds", ylabel=f"error on {literal(profile['rows'])} rows")
     panel.set_ylim(bottom=0)
     panel.locator_params("y", nbins=4)

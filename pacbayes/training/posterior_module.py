@@ -11,9 +11,11 @@ from pacbayes.bounds.theorems import kl_bound
 from pacbayes.data.rows import Rows
 from pacbayes.data.split import Split
 from pacbayes.errors import PACBayesError
+from pacbayes.nn.parameter import GaussianParameter
 from pacbayes.priors.posterior import Posterior
 from pacbayes.runtime import QUIET, Runtime
 from pacbayes.settings import PosteriorSettings
+from pacbayes.training.draws import NoisePool, draw_with_kl
 from pacbayes.training.loop import Batch, StageModule
 from pacbayes.training.objectives import clamped_cross_entropy, objective, rescaled, smooth_zero_one
 
@@ -58,6 +60,7 @@ class PACBayesModule(StageModule):
         self.rowwise = stages.rowwise if per_row else []
         floor = settings.complexity_floor
         self.floor = (0.0 if learnt else 0.1) if floor is None else floor
+        self.noise = NoisePool()
         self.register_buffer("running_risk", torch.tensor(-1.0))
 
     def configure_optimizers(self) -> Any:
@@ -71,13 +74,28 @@ class PACBayesModule(StageModule):
         )
         return self.scheduled(optimizer, warm_up=0.05)
 
-    def risk(self, features: Tensor, labels: Tensor) -> Tensor:
-        """An estimate of the surrogate risk, from the stem's outputs."""
+    def risk_and_kl(self, features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """An estimate of the surrogate risk, from the stem's outputs, and KL."""
         body = self.posterior.body
         layers: list[Any] = list(body) if isinstance(body, nn.Sequential) else [body]
         head = layers.pop() if self.surrogate == "zero_one" else None
+        kls = [] if head is None else [head.kl()]
         for index, layer in enumerate(layers):
-            features = layer.per_row(features) if index in self.rowwise else layer(features)
+            if index in self.rowwise:
+                mean, std = layer.moments(features)
+                features = torch.addcmul(mean, std, self.noise.like(mean))
+                kls.append(layer.kl())
+            elif gaussians := [m for m in layer.modules() if isinstance(m, GaussianParameter)]:
+                draws, parts = zip(
+                    *(draw_with_kl(g, self.noise.like(g.shift)) for g in gaussians), strict=True
+                )
+                features = layer.with_draws(features, dict(zip(gaussians, draws, strict=True)))
+                kls += parts
+            else:
+                features = layer(features)
+        return self._surrogate(head, features, labels), torch.stack(kls).sum()
+
+    def _surrogate(self, head: Any, features: Tensor, labels: Tensor) -> Tensor:
         if head is not None:
             mean, std = head.moments(features)
             return smooth_zero_one(mean, std, labels)
@@ -87,9 +105,7 @@ class PACBayesModule(StageModule):
 
     def loss(self, features: Tensor, labels: Tensor, *, floor: float = 0.0) -> Tensor:
         """The objective on one batch, with KL treated as at least ``floor`` nats a row."""
-        # KL first: its backward pass then runs last, and adds to gradients that already exist.
-        kl = self.posterior.kl()
-        risk = self.risk(features, labels)
+        risk, kl = self.risk_and_kl(features, labels)
         self.record(risk=risk, kl=kl)
         if float(kl.detach()) > DIVERGED_NATS_PER_ROW * max(self.n, 1000):
             raise self.diverged(f"its KL is {float(kl.detach()):.3g} nats for {self.n} rows")

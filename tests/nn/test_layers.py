@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+from scipy import stats
 from torch import nn
 from torch.distributions import Normal, kl_divergence
 
 import pacbayes as pb
+from pacbayes.training.draws import NoisePool, draw_with_kl
 
 LAYERS = {
     "linear": (lambda: pb.GaussianLinear(3, 2, prior_std=0.3), (3,)),
@@ -40,18 +42,31 @@ def test_kl_and_its_gradient_match_torch_distributions(case):
     )
 
 
-def test_a_draw_and_its_gradient_match_plain_reparameterisation(case):
+def test_a_draw_is_the_mean_plus_scaled_noise(case):
     weight = case[0].weight
     torch.manual_seed(1)
     draw = weight()
     torch.manual_seed(1)
-    expected = weight.mean + weight.std * torch.randn_like(weight.shift)
-    torch.testing.assert_close(draw, expected)
+    torch.testing.assert_close(draw, weight.mean + weight.std * torch.randn_like(weight.shift))
     torch.testing.assert_close(weight.variance, weight.std**2)
-    torch.testing.assert_close(
-        torch.autograd.grad(draw.sin().sum(), list(weight.parameters())),
-        torch.autograd.grad(expected.sin().sum(), list(weight.parameters())),
-    )
+
+
+def test_the_fused_training_draw_matches_autograd(case):
+    weight = case[0].weight
+    noise = torch.randn_like(weight.shift)
+    q, p = Normal(weight.mean, weight.std), Normal(weight.prior_mean, weight.prior_std)
+    pairs = draw_with_kl(weight, noise), (q.loc + q.scale * noise, kl_divergence(q, p).sum())
+    torch.testing.assert_close(*pairs)
+    losses = (draw.sin().sum() + 3 * kl for draw, kl in pairs)
+    torch.testing.assert_close(*(torch.autograd.grad(x, [*weight.parameters()]) for x in losses))
+
+
+def test_pooled_noise_is_standard_and_differs_between_steps():
+    torch.manual_seed(0)
+    pool = NoisePool()
+    first, second = (pool.like(torch.empty(100, 100)).flatten() for _ in range(2))
+    assert stats.kstest(first.numpy(), "norm").pvalue > 1e-3
+    assert abs(first @ second) < 400
 
 
 def test_every_call_draws_afresh_in_either_mode(case):
@@ -91,7 +106,7 @@ def test_per_row_outputs_have_the_moments_of_weight_draws():
     nn.init.normal_(layer.weight.log_ratio)
     with torch.no_grad():
         plain = torch.cat([layer(x) for _ in range(4000)])
-        fast = layer.per_row(x.expand(4000, 3))
+        fast = torch.normal(*layer.moments(x.expand(4000, 3)))
     assert ((plain.mean(0) - fast.mean(0)).abs() < 0.1 * plain.std(0)).all()
     torch.testing.assert_close(plain.std(0), fast.std(0), rtol=0.07, atol=0)
 

@@ -1,0 +1,62 @@
+"""Cheap draws for training steps. The certifier uses none of this.
+
+On a CPU, fresh normal numbers and passes over the weights are most of what a Gaussian step adds
+to a plain one. Training needs only a gradient, so both can be cut.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pacbayes.nn.parameter import GaussianParameter
+
+
+class NoisePool:
+    """Normal noise as a window, at a random offset, onto numbers that are generated once."""
+
+    def __init__(self) -> None:
+        self._pools: dict[tuple[int, torch.device], Tensor] = {}
+
+    def like(self, tensor: Tensor) -> Tensor:
+        count = tensor.numel()
+        size = max(2 << count.bit_length(), 2**16)
+        if (key := (size, tensor.device)) not in self._pools:
+            # Seeded by its size alone, so that a resumed run has the same pool.
+            generator = torch.Generator().manual_seed(size)
+            self._pools[key] = torch.randn(size, generator=generator).to(tensor.device)
+        start = int(torch.randint(size - count, ()))
+        return self._pools[key][start : start + count].view(tensor.shape)
+
+
+def draw_with_kl(gaussian: GaussianParameter, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """``mean + std * noise`` and ``kl()``, sharing their passes over the weights."""
+    if gaussian.prior_std.ndim:
+        return gaussian.mean + gaussian.std * noise, gaussian.kl()
+    std = float(gaussian.prior_std)
+    return _DrawWithKL.apply(gaussian.shift, gaussian.log_ratio, noise, gaussian.prior_mean, std)
+
+
+class _DrawWithKL(torch.autograd.Function):
+    """With e = exp(log_ratio) − 1, KL is ½(‖shift‖² + ‖e‖²) + Σ(e − log_ratio)."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, shift: Tensor, log_ratio: Tensor, noise: Tensor, mean: Tensor, std: float
+    ) -> tuple[Tensor, Tensor]:
+        excess = log_ratio.exp().sub_(1)
+        noise = torch.addcmul(noise, noise, excess)
+        ctx.std, ctx.tensors = std, (shift, excess, noise)
+        u, e = shift.view(-1), excess.view(-1)
+        kl = (u @ u + e @ e) / 2 + (excess.sum() - log_ratio.sum())
+        return torch.add(mean, shift, alpha=std).add_(noise, alpha=std), kl.clamp(min=0)
+
+    @staticmethod
+    def backward(ctx: Any, by_draw: Tensor, by_kl: Tensor) -> tuple[Tensor | None, ...]:
+        # The gradients are written over the forward pass's own tensors, which are still in cache.
+        shift, excess, noise = ctx.__dict__.pop("tensors")
+        weight = float(by_kl)
+        spread = excess.addcmul_(excess, excess, value=0.5).mul_(2 * weight)
+        spread.addcmul_(by_draw, noise, value=ctx.std)
+        centre = torch.mul(shift, weight, out=noise).add_(by_draw, alpha=ctx.std)
+        return centre, spread, None, None, None
