@@ -36,10 +36,7 @@ def recount(
     before = verify(run)
     record, stored = before.certificate, load(run, make_network).predictors()
     digests, found = record.digests, Mismatches()
-    split = Split(train_set, fraction=record.split.fraction, seed=record.split.seed)
-    found.compare("digests.prior_rows", digests.prior_rows, split.prior_digest, "this data")
-    found.compare("digests.bound_rows", digests.bound_rows, split.bound_digest, "this data")
-    found.refuse(run)
+    split = certified_split(record, train_set)
     if (digests.test_rows and test_set is None) or (digests.unlabelled_rows and unlabelled is None):
         raise PACBayesError("This run has claims on test or unlabelled rows. Pass those rows too.")
     test = as_rows(test_set) if digests.test_rows else None
@@ -63,6 +60,17 @@ def recount(
     found.refuse(run)
     checked = (*before.checked, "the rows' digests, and the prior's seal on them", *replay.checked)
     return Verification(record, checked, (*replay.unchecked, *NEVER_CHECKED))
+
+
+def certified_split(record: Certificate, train_set: Any) -> Split:
+    """The split of ``train_set`` that ``record`` speaks of. Refuses any other rows."""
+    split = Split(train_set, fraction=record.split.fraction, seed=record.split.seed)
+    found, digests = Mismatches(), record.digests
+    found.compare("digests.prior_rows", digests.prior_rows, split.prior_digest, "these rows")
+    found.compare("digests.bound_rows", digests.bound_rows, split.bound_digest, "these rows")
+    if found:
+        raise PACBayesError(f"This is not the data that was certified: {'; '.join(found)}.")
+    return split
 
 
 class _Replay:

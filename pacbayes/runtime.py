@@ -128,12 +128,21 @@ def from_first_rank(value: T) -> T:
     return box[0]
 
 
-def join_ranks(device: torch.device) -> None:
-    """Join the process group that a launcher such as torchrun describes in the environment."""
+def join_ranks(device: torch.device, *, meeting: Path | None = None) -> None:
+    """Join the process group that a launcher such as torchrun describes in the environment.
+
+    The ranks meet through the file ``meeting``, or else at the environment's address.
+    """
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        size = int(os.environ["WORLD_SIZE"])
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo",
+            store=dist.FileStore(str(meeting), size) if meeting else None,
+            rank=int(os.environ["RANK"]),
+            world_size=size,
+        )
 
 
 def derive_seed(*purpose: object) -> int:

@@ -7,9 +7,7 @@ from pacbayes.certificate import Certificate, verify
 from pacbayes.cli.runs import run_factory, run_task
 from pacbayes.comparison.estimates import cross_validation, measurements, nearest_neighbours
 from pacbayes.comparison.guarantees import guarantees
-from pacbayes.data.rows import Rows
-from pacbayes.data.split import Split
-from pacbayes.errors import PACBayesError
+from pacbayes.recounting import certified_split
 from pacbayes.reporting.alternatives import COMPARE_FILE, Alternative, write_alternatives
 from pacbayes.reporting.charts import alternatives_chart
 from pacbayes.reporting.figures import save_figure
@@ -26,7 +24,7 @@ def compare(options: Namespace) -> None:
     folder = options.run
     certificate = verify(folder).certificate
     result = load(folder, run_factory(folder, options.factory))
-    bound_rows = _bound_rows(certificate, run_task(folder, options).train)
+    bound_rows = certified_split(certificate, run_task(folder, options).train).bound_rows
     prior, runtime = result.posterior.prior, Runtime(progress=True)
 
     rows = guarantees(result, bound_rows) + measurements(result.metrics)
@@ -40,18 +38,6 @@ def compare(options: Namespace) -> None:
     save_figure(alternatives_chart(rows), folder / CHART_FILE)
     write_report(folder)
     print(f"Saved {COMPARE_FILE}, {CHART_FILE} and {REPORT_FILE} in {folder}")
-
-
-def _bound_rows(certificate: Certificate, train: Rows) -> Rows:
-    split = Split(train, fraction=certificate.split.fraction, seed=certificate.split.seed)
-    for name, rows in (("prior_rows", split.prior_rows), ("bound_rows", split.bound_rows)):
-        found, certified = rows.digest(), getattr(certificate.digests, name)
-        if found != certified:
-            raise PACBayesError(
-                f"The {name.replace('_', ' ')} have digest {found[:8]}, not {certified[:8]}, so "
-                "this is not the data that was certified. Give the original with --data."
-            )
-    return split.bound_rows
 
 
 def _print(certificate: Certificate, rows: Sequence[Alternative]) -> None:

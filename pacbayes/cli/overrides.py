@@ -41,6 +41,6 @@ def one_line(error: BaseException) -> str:
         r"Could not (?:find|load) 'hydra/\w+/(optuna|joblib|submitit|ray)", text
     ):
         extra = plugin[1]
-        return f"Hydra's {extra} plugin is not installed. Run: pip install 'pacbayes[{extra}]'"
+        return f"Hydra's {extra} plugin is not installed. Run: pip install '.[{extra}]'"
     text = re.split(r"Config search path|See https|\n\s+full_key", text)[0]
     return " ".join(text.replace("\n\t", " ").split())

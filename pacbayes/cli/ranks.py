@@ -71,7 +71,7 @@ def _rank(
     import torch.distributed as dist
 
     from pacbayes.cli.job import run_job
-    from pacbayes.runtime import Runtime
+    from pacbayes.runtime import Runtime, join_ranks
 
     counts = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
     os.environ.update({key: str(value) for key, value in counts.items()})
@@ -84,12 +84,7 @@ def _rank(
     if rank == 0:
         show_notices()
     try:
-        device = Runtime(trainer=config.trainer).device
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-        store = dist.FileStore(str(meeting / "store"), size)
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+        join_ranks(Runtime(trainer=config.trainer).device, meeting=meeting / "store")
         run_job(config, folder, sweep=sweep)
         dist.destroy_process_group()
     except PACBayesError as error:

@@ -1,6 +1,5 @@
 """Cross-validation and nearest neighbours on the bound rows. None of these is a guarantee."""
 
-import copy
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -13,6 +12,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from torch import Tensor
 
 from pacbayes.data.rows import Rows, chunks
+from pacbayes.nn.conversion import eval_copy
 from pacbayes.priors.prior import Prior
 from pacbayes.reporting.alternatives import Alternative
 from pacbayes.reporting.wording import PREDICTORS
@@ -113,7 +113,7 @@ def _tuned(
 
 
 def _plain_network(prior: Prior, lr: float | None, seen: Rows, new: Rows) -> Tensor:
-    network = copy.deepcopy(prior.stages.body)
+    network = eval_copy(prior.stages.body)
     if prior.kind == "private":  # Its head has seen every fold.
         for parameter in network.parameters():
             parameter.zero_()
@@ -124,8 +124,9 @@ def _plain_network(prior: Prior, lr: float | None, seen: Rows, new: Rows) -> Ten
         network, seen, settings, validation_fraction=0, stem=None, augment=None, seed=0
     )
     train(module, QUIET)
+    network.eval()
     with torch.no_grad():
-        return torch.cat([network.eval()(x.clone()).argmax(dim=1) for x in chunks(new.inputs)])
+        return torch.cat([network(x.clone()).argmax(dim=1) for x in chunks(new.inputs)])
 
 
 def _neighbours(k: int, seen: Rows, new: Rows) -> Tensor:

@@ -17,7 +17,7 @@ from pacbayes.data.cells import clean
 from pacbayes.data.layout import listing
 from pacbayes.errors import PACBayesError
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 MAX_VALUES = 10**9
 
@@ -78,7 +78,7 @@ def conform(array: np.ndarray, description: dict[str, Any], *, path: Path) -> Te
     if description["kind"] == "image":
         converted /= _white(rows, description.get("white", 255), path)
     elif rows.dtype == np.uint8 and not integers:
-        logger.warning(f"The bytes in {path.name} were not scaled. Training read float values.")
+        log.warning(f"The bytes in {path.name} were not scaled. Training read float values.")
     return torch.from_numpy(converted)
 
 

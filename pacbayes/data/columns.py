@@ -25,7 +25,7 @@ from pacbayes.data.cells import (
 from pacbayes.data.layout import Table
 from pacbayes.errors import PACBayesError
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 KINDS = ("number", "category", "date")
 MAX_CATEGORIES = 100
@@ -200,7 +200,7 @@ def _report_misfits(table: Table, column: int, kind: str, values: np.ndarray) ->
     first = f"{cells[misfits[0]][:60]!r} in {table.place(misfits[0], column)} is not a {kind}"
     if len(unread) == len(values):
         raise PACBayesError(f"{first}, and nor is any other cell there. Correct the column.")
-    logger.warning(f"{first}. Such cells ({len(misfits)} in this column) count as missing.")
+    log.warning(f"{first}. Such cells ({len(misfits)} in this column) count as missing.")
 
 
 def _codes(table: Table, column: int, vocabulary: Sequence[str]) -> np.ndarray:
@@ -211,7 +211,7 @@ def _codes(table: Table, column: int, vocabulary: Sequence[str]) -> np.ndarray:
     # A few rare values are to be expected. Many suggest another coding.
     if len(unseen) > len(cells) / 10:
         first = int(unseen[0])
-        logger.warning(
+        log.warning(
             f"{cells[first][:60]!r} in {table.place(first, column)} is rare or absent in "
             f"the prior rows. Such cells ({len(unseen)} in this column) count as missing."
         )

@@ -21,7 +21,7 @@ from pacbayes.data.cells import clean
 from pacbayes.errors import PACBayesError
 from pacbayes.files import read_file
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 MAX_BYTES = 500_000_000
 MAX_CELLS = 20_000_000
@@ -113,7 +113,7 @@ def _decode(path: Path, content: bytes, encoding: str | None) -> str:
             "CSV or xlsx, without a password."
         )
     if encoding is None and text.encode() != content:
-        logger.warning(
+        log.warning(
             f"{path.name} is not UTF-8 and was read as Windows-1252. If that is wrong, set "
             "data.encoding."
         )
@@ -196,7 +196,7 @@ def _choose_sheet(path: Path, pages: list[Any], sheet: str | None) -> Any:
             )
     page = max(pages, key=lambda page: (page.sheet_state == "visible", _holds_table(page)))
     if len(pages) > 1 or sheet is not None:
-        logger.warning(f"Read sheet {page.title!r} of {path.name}. data.sheet can name: {titles}.")
+        log.warning(f"Read sheet {page.title!r} of {path.name}. data.sheet can name: {titles}.")
     return page
 
 

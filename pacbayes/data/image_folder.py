@@ -11,7 +11,7 @@ from pacbayes.data.rows import Rows
 from pacbayes.data.task import Task, describe
 from pacbayes.errors import PACBayesError
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 MAX_SIZE = 4096
 
@@ -53,7 +53,7 @@ def _labelled_files(folder: Path) -> tuple[list[Path], list[str]]:
             f"The images in {folder} have no labels. Put them in one sub-folder per class."
         )
     if loose := [name for name in images if "/" not in name]:
-        logger.warning(f"Skipped images in {folder} outside any class folder: {listing(loose)}.")
+        log.warning(f"Skipped images in {folder} outside any class folder: {listing(loose)}.")
     labels = [name.partition("/")[0] for name in names]
     if {label.lower() for label in labels} <= _SPLIT_NAMES:
         raise PACBayesError(

@@ -18,7 +18,7 @@ from pacbayes.data.layout import listing
 from pacbayes.data.rows import LazyInputs
 from pacbayes.errors import PACBayesError
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 SUFFIXES = {
     *(".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff"),
@@ -41,7 +41,7 @@ def find_images(folder: Path) -> dict[str, Path]:
     )
     images = {name: file for name, file in files if file.suffix.lower() in SUFFIXES}
     if stray := [name for name, _ in files if name not in images]:
-        logger.warning(f"Skipped files in {folder} that are not known images: {listing(stray)}.")
+        log.warning(f"Skipped files in {folder} that are not known images: {listing(stray)}.")
     if not images:
         raise PACBayesError(
             f"{folder} holds no images. Their names must end in {', '.join(sorted(SUFFIXES))}."

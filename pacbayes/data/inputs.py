@@ -13,7 +13,7 @@ from pacbayes.data.rows import Inputs
 from pacbayes.data.table_inputs import encode_like, read_like
 from pacbayes.errors import PACBayesError
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 def read_inputs(path: str | Path, description: dict[str, Any]) -> tuple[Inputs, list[str]]:
@@ -44,7 +44,7 @@ def _check_takes_images(path: Path, description: dict[str, Any]) -> None:
             f"{shape}. Give an npz or npy file."
         )
     if description["kind"] != "image":
-        logger.warning(
+        log.warning(
             "This network was trained on arrays, and images reach it as pixels in [0, 1]. If its "
             "inputs were scaled in another way, give an npz file."
         )

@@ -14,7 +14,7 @@ from pacbayes.data.rows import Rows
 from pacbayes.errors import PACBayesError
 from pacbayes.partition import holdout_indices
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 MIN_ROWS = 10
 
@@ -74,7 +74,7 @@ def encode_labels(
             "of that class."
         )
     if respelt := [label for label, code in codes.items() if label != classes[code]]:
-        logger.warning(
+        log.warning(
             f"Matched the label(s) {listing(respelt)} to "
             f"{listing([classes[codes[label]] for label in respelt])}, first at "
             f"{place(labels.index(respelt[0]))}."

@@ -14,7 +14,7 @@ from pacbayes.data.cells import lacks_quantity, name_key, parse_date, parse_numb
 from pacbayes.data.grid import Grid
 from pacbayes.errors import PACBayesError
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _SAMPLE = 200
 _TOTALS = {"total", "totals", "grand total", "sum"}
@@ -77,9 +77,9 @@ def find_table(
     start, names = (0, grid.names) if grid.names else _find_start(grid, header, expected)
     body = [index for index in range(start, len(grid.rows)) if grid.rows[index] != names]
     if repeats := len(grid.rows) - start - len(body):
-        logger.warning(f"Skipped {repeats} repeat(s) of the header in {grid.path.name}.")
+        log.warning(f"Skipped {repeats} repeat(s) of the header in {grid.path.name}.")
     if len(body) > 2 and _is_totals(grid.rows[body[-1]], [grid.rows[i] for i in body[:-1]]):
-        logger.warning(f"Skipped the totals in row {grid.numbers[body.pop()]} of {grid.path.name}.")
+        log.warning(f"Skipped the totals in row {grid.numbers[body.pop()]} of {grid.path.name}.")
     if not body:
         raise PACBayesError(f"{grid.path} has a header but no rows of data. Export it again.")
     rows, numbers = [grid.rows[i] for i in body], np.array(grid.numbers)[body]
@@ -94,7 +94,7 @@ def find_table(
         )
     width = max(*extents, _extent(names or ()), min(min_width, limit))
     if short := [number for row, number in zip(rows, numbers, strict=True) if len(row) < width]:
-        logger.warning(
+        log.warning(
             f"{len(short)} row(s) of {grid.path.name} end early, first row {short[0]}. Their last "
             "cells count as missing."
         )
@@ -117,7 +117,7 @@ def _find_start(
         top if top is not None else next(i for i in range(len(rows)) if _is_data(rows, i, full))
     )
     if titles:
-        logger.warning(
+        log.warning(
             f"Skipped {titles} row(s) above the table, which starts at row "
             f"{grid.numbers[titles]} of {grid.path.name}."
         )

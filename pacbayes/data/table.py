@@ -29,7 +29,7 @@ from pacbayes.data.task import Task, describe
 from pacbayes.errors import PACBayesError
 from pacbayes.partition import holdout_indices, split_indices
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _DECIMAL_MARKS = {None: None, "point": ".", "comma": ",", ".": ".", ",": ","}
 
@@ -127,7 +127,7 @@ def _labelled(table: Table, target: int) -> Table:
             "check data.label."
         )
     if missing.any():
-        logger.warning(
+        log.warning(
             f"Left out {missing.sum()} row(s) without a label, first at "
             f"{table.place(int(missing.argmax()), target)}."
         )
@@ -141,7 +141,7 @@ def _classes(table: Table, target: int) -> tuple[str, ...]:
     check_discrete(classes, rows=len(table), source=source)
     counts = Counter(map(value_key, labels))
     if lone := [name for name in classes if counts[value_key(name)] == 1]:
-        logger.warning(
+        log.warning(
             f"Only one row has the label {listing(lone)}, first at "
             f"{table.place(labels.index(lone[0]), target)}. If that is a typo, correct it."
         )
@@ -173,7 +173,7 @@ def _describe_inputs(
             f"{summary or 'all are dropped'}. Add rows, or check data.drop and data.kinds."
         )
     if left_out:
-        logger.warning(
+        log.warning(
             f"Left out, going by the prior rows: {summary}. To keep an identifier or text, "
             "declare it in data.kinds."
         )

@@ -14,7 +14,7 @@ from pacbayes.data.grid import read_grid
 from pacbayes.data.layout import Table, find_table, listing
 from pacbayes.errors import PACBayesError
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 def read_like(path: Path, description: dict[str, Any]) -> Table:
@@ -30,7 +30,7 @@ def read_like(path: Path, description: dict[str, Any]) -> Table:
     for candidate in (names, unlabelled):
         if len(candidate) == len(table.names):
             if dialect["header"]:
-                logger.warning(f"{path.name} has no header, so columns were matched by position.")
+                log.warning(f"{path.name} has no header, so columns were matched by position.")
             return replace(table, names=tuple(candidate))
     raise PACBayesError(
         f"{path} has {len(table.names)} columns, and without names in both files they are matched "

@@ -2,13 +2,33 @@
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pacbayes.data.rows import Rows, chunks
 from pacbayes.digests import digest
+from pacbayes.errors import PACBayesError
+from pacbayes.nn.stages import Stages
+from pacbayes.runtime import Runtime
 
 # It costs about ε²/2 = 0.005 nats a row.
 DEFAULT_EPSILON = 0.1
+
+
+def set_private_head(
+    stages: Stages, rows: Rows, epsilon: float, seed: int, runtime: Runtime
+) -> None:
+    head = stages.body[0]
+    if not (stages.head_only and isinstance(head, nn.Linear)):
+        raise PACBayesError(
+            "prior=private needs a linear head on fixed features: use model=linear or "
+            "model=scattering, or make only the last linear layer Gaussian."
+        )
+    features = Rows(stages.features(rows.inputs, runtime), rows.labels)
+    sums = noisy_class_sums(features, classes=head.out_features, epsilon=epsilon, seed=seed)
+    with torch.no_grad():
+        head.weight.copy_(_head_weights(sums))
+        if head.bias is not None:
+            head.bias.zero_()
 
 
 def noisy_class_sums(features: Rows, *, classes: int, epsilon: float, seed: int) -> np.ndarray:
@@ -32,7 +52,7 @@ def noisy_class_sums(features: Rows, *, classes: int, epsilon: float, seed: int)
     return sums.numpy() + direction * length
 
 
-def head_weights(noisy_sums: np.ndarray) -> Tensor:
+def _head_weights(noisy_sums: np.ndarray) -> Tensor:
     """Class directions, from the noisy sums alone. The true class counts would leak."""
     directions = noisy_sums / np.linalg.norm(noisy_sums, axis=1, keepdims=True)
     return torch.from_numpy(directions - directions.mean(axis=0)).float()

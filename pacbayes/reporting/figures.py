@@ -1,6 +1,5 @@
 """The look that all figures share, and the writing of a figure and of its numbers."""
 
-import csv
 import io
 import warnings
 from collections.abc import Mapping, Sequence
@@ -10,7 +9,8 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from pacbayes.files import whole_file
+from pacbayes.files import whole_file, write_file
+from pacbayes.reporting.tables import csv_text
 
 # Okabe and Ito's palette, which readers with colour blindness can tell apart.
 PALETTE = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000")
@@ -57,7 +57,4 @@ def save_figure(figure: Figure, path: Path) -> None:
 
 def save_table(rows: Sequence[Mapping[str, object]], path: Path) -> None:
     """Write a CSV file whose columns are the keys of the first row."""
-    with whole_file(path) as scratch, scratch.open("w", newline="", encoding="utf-8") as handle:
-        writer = csv.DictWriter(handle, list(rows[0]), lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(rows)
+    write_file(path, csv_text(list(rows[0]), ([row.get(key) for key in rows[0]] for row in rows)))

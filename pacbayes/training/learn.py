@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from pacbayes.data.rows import Rows
 from pacbayes.data.split import Split
-from pacbayes.digests import digest
+from pacbayes.digests import arrays_digest, digest
 from pacbayes.errors import PACBayesError
 from pacbayes.nn.checks import find_problems, refuse, where_state_is
 from pacbayes.nn.conversion import HEAD, choose_gaussian, eval_copy, scale_of, tensors
@@ -16,8 +16,8 @@ from pacbayes.nn.parameter import check_std
 from pacbayes.nn.probes import jittered, same_logits, signature
 from pacbayes.nn.stages import Stages
 from pacbayes.priors.initial import Factory, build, trained_tensors
-from pacbayes.priors.prior import Prior, rows_seen
-from pacbayes.priors.private import DEFAULT_EPSILON, head_weights, noisy_class_sums
+from pacbayes.priors.prior import Prior, as_arrays, rows_seen
+from pacbayes.priors.private import DEFAULT_EPSILON, set_private_head
 from pacbayes.runtime import QUIET, Curves, Runtime, world_size
 from pacbayes.settings import PriorKind, PriorSettings
 from pacbayes.training.cache import network_key, train_once
@@ -74,20 +74,23 @@ def learn_prior(
         if stages is not None:
             for name, parameter in network.named_parameters():
                 parameter.requires_grad_(name in names)
-        key = ""
+        # A checkpoint outlives an upgrade; a cached prior stands in for training, so it may not.
+        key = cache_key = ""
         if runtime.prior_cache or runtime.checkpoints:
-            shaping = (rows_digest, settings.model_dump(), names, repr(augment), seed)
-            key = digest(network_key(network), shaping, repr(runtime.trainer), world_size())
+            starting = arrays_digest(as_arrays(network=tensors(network)))
+            key = digest(starting, rows_digest, names, world_size())
+            shaping = (settings.model_dump(), repr(augment), seed, repr(runtime.trainer))
+            cache_key = digest(key, network_key(network), shaping)
         fit = partial(_train, network, stages, rows, settings, augment, seed, runtime, key)
         untrained = eval_copy(network)
-        curves = train_once(network, fit, key, runtime)
+        curves = train_once(network, fit, cache_key, runtime)
         _check_storable(network, untrained, example)
     network.eval()
     # A stem that was trained is cut afterwards, so that no stale feature outlives training.
     stages = stages or Stages(network, names, example)
     epsilon = (settings.epsilon or DEFAULT_EPSILON) if kind == "private" else None
     if epsilon is not None:
-        _set_private_head(stages, rows, epsilon, seed, runtime)
+        set_private_head(stages, rows, epsilon, seed, runtime)
     stds = {name: _std(network, name, settings, declared) for name in names}
     if kind == "random" and stages.linear_head:
         # A random head's opinions are noise, which the posterior would have to pay to undo.
@@ -166,23 +169,6 @@ def _check_storable(network: nn.Module, untrained: nn.Module, example: Tensor) -
                 f"{where_state_is(network, rebuilt)} (use register_buffer)"
             ]
         )
-
-
-def _set_private_head(
-    stages: Stages, rows: Rows, epsilon: float, seed: int, runtime: Runtime
-) -> None:
-    head = stages.body[0]
-    if not (stages.head_only and isinstance(head, nn.Linear)):
-        raise PACBayesError(
-            "prior=private needs a linear head on fixed features: use model=linear or "
-            "model=scattering, or make only the last linear layer Gaussian."
-        )
-    features = Rows(stages.features(rows.inputs, runtime), rows.labels)
-    sums = noisy_class_sums(features, classes=head.out_features, epsilon=epsilon, seed=seed)
-    with torch.no_grad():
-        head.weight.copy_(head_weights(sums))
-        if head.bias is not None:
-            head.bias.zero_()
 
 
 def _std(
