@@ -9,6 +9,7 @@ from pacbayes.data.datasets import as_inputs, as_rows
 from pacbayes.data.duplicates import Repeats
 from pacbayes.data.rows import Inputs, Rows, check_finite
 from pacbayes.data.split import Split
+from pacbayes.digests import digest
 from pacbayes.errors import PACBayesError
 from pacbayes.evaluation.certifier import Certifier
 from pacbayes.evaluation.measurements import flatness, majority_class_error, measure_errors
@@ -108,7 +109,8 @@ def run(
         module = PACBayesModule(
             posterior, split, plan.posterior, delta=delta, seed=plan.seed, runtime=runtime
         )
-        train(module, runtime, key=prior.digest)
+        # A posterior that learnt from other rows may have met what are now the test rows.
+        train(module, runtime, key=digest(prior.digest, split.bound_digest))
     with watch.time("certify"):
         certifier = Certifier(prior, posterior.snapshot(), split, seed=plan.seed, runtime=runtime)
     certificate = certifier.certify(plan.certificate, test, unlabelled, watch=watch)

@@ -95,7 +95,7 @@ class PriorSettings(Settings):
 
 
 class PosteriorSettings(Settings):
-    """How the posterior is trained. None of it can falsify a certificate, so it is free to tune."""
+    """How the posterior is trained. Tuning it costs only a share of the sampling's δ."""
 
     prefix = "posterior."
 

@@ -65,6 +65,11 @@ def account_for(composer: Composer, master: DictConfig) -> Account:
                 f"{axis.input_line} cannot be swept: it states what was tried before. Give one "
                 "number, which the sweep multiplies by its own."
             )
+        if axis.key_or_group == "certificate.delta":
+            raise PACBayesError(
+                f"{axis.input_line} cannot be swept: bounds at different confidences cannot be "
+                "ranked. Give one number."
+            )
     variants = list(_variants(composer, master, list(declared.values())))
     texts = [*_texts(variants), *(str(axis.input_line) for axis in axes)]
     unknown = next((t for t in texts if "${" in ENVIRONMENT.sub("", REFERENCE.sub("", t))), None)

@@ -39,6 +39,11 @@ def check(sweeper: DictConfig, axes: Sequence[Override], interpolation: str | No
         if sweeper[key] < 1:
             raise PACBayesError(f"hydra.sweeper.{key}={sweeper[key]} must be at least 1.")
     for axis in axes:
+        if axis.key_or_group in ("split_seed", "data.test_fraction"):
+            raise PACBayesError(
+                f"{axis.input_line} would let one trial's test rows steer the search as another's "
+                "bound rows. Fix it, or use a plain -m sweep."
+            )
         if axis.value_type == ValueType.GLOB_CHOICE_SWEEP:
             raise PACBayesError(f"Optuna cannot read {axis.input_line}. List the values.")
 
@@ -61,7 +66,7 @@ def grid_size(axis: Override) -> int:
     )
 
 
-def open_study(sweeper: DictConfig, folder: Path) -> list[str]:
+def open_study(sweeper: DictConfig, folder: Path, *, started: int) -> list[str]:
     """Tie a stored study to the sweep in ``folder``, and return the overrides that select it.
 
     Its certificates paid for ``n_trials`` runs in all, so no other sweep may add to it.
@@ -74,8 +79,10 @@ def open_study(sweeper: DictConfig, folder: Path) -> list[str]:
     except (SQLAlchemyError, ImportError) as error:
         raise PACBayesError(f"Cannot open hydra.sweeper.storage: {one_line(error)}") from error
     owner = study.user_attrs.get("sweep")
-    if study.trials and owner != str(folder):
-        resume = f", or resume it with hydra.sweep.dir={owner}" if owner else ""
+    completed = sum(trial.value is not None for trial in study.trials)
+    if (study.trials and owner != str(folder)) or completed > started:
+        elsewhere = owner and owner != str(folder)
+        resume = f", or resume it with hydra.sweep.dir={owner}" if elsewhere else ""
         raise PACBayesError(
             f"The study {name} already holds {len(study.trials)} trials, whose bounds did not pay "
             f"for more. Choose another hydra.sweeper.study_name{resume}."

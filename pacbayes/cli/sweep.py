@@ -59,7 +59,7 @@ def run_sweep(composer: Composer, overrides: Sequence[str]) -> None:
             from pacbayes.cli import search
 
             started = len(list(folder.rglob(JOB_FILE)))
-            overrides += search.open_study(master.hydra.sweeper, folder)
+            overrides += search.open_study(master.hydra.sweeper, folder, started=started)
             overrides += search.remaining_trials(master.hydra.sweeper, started=started)
         write_json(folder / SWEEP_FILE, asdict(account))
         print(f"This sweep pays for {account.priors_tried} prior(s), {account.runs_tried} run(s).")

@@ -1,6 +1,7 @@
 """Tools for trying a network out: made-up rows, other weights, and comparing logits."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -17,9 +18,15 @@ def made_up_rows(example: Tensor) -> Tensor:
 
 
 def signature(network: nn.Module, example: Tensor) -> Tensor:
-    """Logits on made-up rows. They tell apart networks that hold the same tensors."""
+    """Logits on made-up rows: a spot check that tells apart networks with the same tensors."""
+    rows, network = made_up_rows(example), eval_copy(network)
     with full_precision():
-        return eval_copy(network)(made_up_rows(example))
+        logits = [network(rows.clone())]
+        if rows.is_floating_point():
+            # Signed and larger values too, unless the network cannot take them.
+            with suppress(RuntimeError, IndexError, ValueError, AssertionError):
+                logits.append(network(8 * rows - 4))
+    return torch.cat(logits)
 
 
 def same_logits(a: Tensor, b: Tensor, tolerance: float = 1e-3) -> bool:

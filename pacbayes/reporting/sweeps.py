@@ -42,7 +42,7 @@ class Sweep:
         certificates = [job.certificate for job in self.jobs if job.certificate]
         if not certificates:
             raise PACBayesError("No job of the sweep gave a certificate, so none is the best.")
-        priors = len({(c.digests.prior, c.digests.split, c.theorem) for c in certificates})
+        priors = len({(c.digests.prior, c.digests.bound_rows, c.theorem) for c in certificates})
         for name, found, paid in (
             ("priors", priors, min(c.priors_tried for c in certificates)),
             ("runs", len(certificates), min(c.runs_tried for c in certificates)),

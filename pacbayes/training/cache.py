@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from enum import Enum
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 import torch
@@ -27,19 +28,31 @@ PACKAGE = Path(__file__).parents[1]
 
 
 def network_key(network: nn.Module) -> str:
-    """A digest of a network's starting tensors, its options and the code that runs it."""
+    """A digest of a network's starting tensors, its options and the user's code behind it."""
     trainable = [name for name, p in network.named_parameters() if p.requires_grad]
     options = [
         (name, _describe(type(module)), _describe(_options(module)))
         for name, module in network.named_modules(remove_duplicate=False)
     ]
     starting = arrays_digest(as_arrays(network=tensors(network)))
-    return digest(starting, trainable, options, _code(network), torch.__version__)
+    own = [module for module in _sources(network) if _is_users(module)]
+    constants = [{k: v for k, v in vars(m).items() if type(v) in (int, float)} for m in own]
+    code = sorted(map(repr, zip(map(_file_digest, own), map(_describe, constants), strict=True)))
+    return digest(starting, trainable, options, code)
+
+
+def software_key(network: nn.Module) -> str:
+    """A digest of the installed code that trains ``network``, ours included."""
+    training = {*PACKAGE.glob("training/*.py"), PACKAGE / "data" / "augment.py"}
+    ours = sorted(bytes_digest(path.read_bytes()) for path in training)
+    return digest(ours, sorted(map(_file_digest, _sources(network))), torch.__version__)
 
 
 def _options(module: nn.Module) -> dict[str, object]:
     bookkeeping = vars(nn.Module())
-    return {key: value for key, value in vars(module).items() if key not in bookkeeping}
+    options = {key: value for key, value in vars(module).items() if key not in bookkeeping}
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    return options | {f"hook {number}": hook for number, hook in enumerate(hooks)}
 
 
 def _describe(value: object, depth: int = 6) -> object:
@@ -68,24 +81,33 @@ def _describe(value: object, depth: int = 6) -> object:
     return inner((type(value), getattr(value, "__name__", None), getattr(value, "__dict__", None)))
 
 
-def _code(network: nn.Module) -> list[str]:
-    """Digests of our training code, and of the project's files that the network's classes use."""
-    files = {*PACKAGE.glob("training/*.py"), PACKAGE / "data" / "augment.py"}
+def _sources(network: nn.Module) -> set[ModuleType]:
+    """The modules that define the network's parts, and the user's modules that those draw on."""
+    found: set[ModuleType] = set()
     pending = [sys.modules.get(c.__module__) for m in network.modules() for c in type(m).__mro__]
     pending += (inspect.getmodule(v) for m in network.modules() for v in _options(m).values())
     while pending:
         module = pending.pop()
-        path = Path(getattr(module, "__file__", None) or "")
-        if path in files or not path.is_file():
+        if module is None or module in found or not _path(module).is_file():
             continue
-        files.add(path)
-        if not path.is_relative_to(PACKAGE) and not _is_installed(path):
+        found.add(module)
+        if _is_users(module):
             pending += map(inspect.getmodule, list(vars(module).values()))
-    return sorted(bytes_digest(path.read_bytes()) for path in files)
+    return found
 
 
-def _is_installed(path: Path) -> bool:
-    return "site-packages" in path.parts or path.is_relative_to(Path(inspect.__file__).parent)
+def _path(module: ModuleType) -> Path:
+    return Path(getattr(module, "__file__", None) or "")
+
+
+def _file_digest(module: ModuleType) -> str:
+    return bytes_digest(_path(module).read_bytes())
+
+
+def _is_users(module: ModuleType) -> bool:
+    path, standard_library = _path(module), Path(inspect.__file__).parent
+    installed = "site-packages" in path.parts or path.is_relative_to(standard_library)
+    return not (installed or path.is_relative_to(PACKAGE))
 
 
 def train_once(

@@ -1,14 +1,13 @@
 """Making a prior of any kind, and sealing it."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from pacbayes.data.rows import Rows
 from pacbayes.data.split import Split
-from pacbayes.digests import arrays_digest, digest
+from pacbayes.digests import digest
 from pacbayes.errors import PACBayesError
 from pacbayes.nn.checks import find_problems, refuse, where_state_is
 from pacbayes.nn.conversion import HEAD, choose_gaussian, eval_copy, scale_of, tensors
@@ -16,11 +15,11 @@ from pacbayes.nn.parameter import check_std
 from pacbayes.nn.probes import jittered, same_logits, signature
 from pacbayes.nn.stages import Stages
 from pacbayes.priors.initial import Factory, build, trained_tensors
-from pacbayes.priors.prior import Prior, as_arrays, rows_seen
+from pacbayes.priors.prior import Prior, rows_seen
 from pacbayes.priors.private import DEFAULT_EPSILON, set_private_head
 from pacbayes.runtime import QUIET, Curves, Runtime, world_size
 from pacbayes.settings import PriorKind, PriorSettings
-from pacbayes.training.cache import network_key, train_once
+from pacbayes.training.cache import network_key, software_key, train_once
 from pacbayes.training.loop import train
 from pacbayes.training.prior_module import Augment, PriorModule
 
@@ -77,14 +76,17 @@ def learn_prior(
         # A checkpoint outlives an upgrade; a cached prior stands in for training, so it may not.
         key = cache_key = ""
         if runtime.prior_cache or runtime.checkpoints:
-            starting = arrays_digest(as_arrays(network=tensors(network)))
-            key = digest(starting, rows_digest, names, world_size())
+            key = digest(network_key(network), rows_digest, names, world_size())
             shaping = (settings.model_dump(), repr(augment), seed, repr(runtime.trainer))
-            cache_key = digest(key, network_key(network), shaping)
-        fit = partial(_train, network, stages, rows, settings, augment, seed, runtime, key)
-        untrained = eval_copy(network)
+            cache_key = digest(key, software_key(network), shaping)
+
+        def fit() -> Curves:
+            untrained = eval_copy(network)
+            history = _train(network, stages, rows, settings, augment, seed, runtime, key)
+            _check_storable(network, untrained, example, runtime)
+            return history
+
         curves = train_once(network, fit, cache_key, runtime)
-        _check_storable(network, untrained, example)
     network.eval()
     # A stem that was trained is cut afterwards, so that no stale feature outlives training.
     stages = stages or Stages(network, names, example)
@@ -159,10 +161,15 @@ def _train(
     return module.curves
 
 
-def _check_storable(network: nn.Module, untrained: nn.Module, example: Tensor) -> None:
+def _check_storable(
+    network: nn.Module, untrained: nn.Module, example: Tensor, runtime: Runtime
+) -> None:
     """What training learnt must lie in the tensors, which are all that is sealed and saved."""
     rebuilt = eval_copy(untrained, tensors(network))
     if not same_logits(signature(rebuilt, example), signature(network, example)):
+        # Resumed from these, the network would come back without its state, and pass.
+        for path in runtime.checkpoints.glob("prior-*.ckpt") if runtime.checkpoints else ():
+            path.unlink(missing_ok=True)
         refuse(
             [
                 f"training left state outside its parameters and buffers"

@@ -7,6 +7,7 @@ from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
 import pacbayes as pb
+from pacbayes.runtime import Runtime
 from tests.nn.test_conversion import Net
 from tests.support import blobs, quick_fit, small_mlp
 
@@ -97,16 +98,18 @@ def test_ordinary_habits_are_certified(make, tmp_path):
     assert errors == result.certificate.claim("draw", "disintegrated").evidence["errors"]
 
 
-def test_other_code_around_the_same_tensors_does_not_load(tmp_path):
-    quick_fit().save(tmp_path)
-
-    def other():
-        network = small_mlp()
-        network[1] = nn.Tanh()
-        return network
-
+@pytest.mark.parametrize("other", [nn.Tanh, nn.ReLU, nn.Hardtanh])
+def test_other_code_around_the_same_tensors_does_not_load(other, tmp_path):
+    quick_fit(lambda: nn.Sequential(nn.Identity(), small_mlp())).save(tmp_path)
     with pytest.raises(pb.PACBayesError, match="other logits"):
-        pb.load(tmp_path, other)
+        pb.load(tmp_path, lambda: nn.Sequential(other(), small_mlp()))
+
+
+def test_hidden_state_is_refused_again_despite_the_cache_and_checkpoints(tmp_path):
+    runtime = Runtime(checkpoints=tmp_path, prior_cache=tmp_path)
+    for _ in range(2):
+        with pytest.raises(pb.PACBayesError, match="state outside"):
+            pb.learn_prior(net(running_mean, centre=0), pb.Split(blobs()), runtime=runtime)
 
 
 def test_rows_of_another_type_are_not_labelled():

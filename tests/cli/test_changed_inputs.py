@@ -1,0 +1,81 @@
+"""Work that is resumed or reused after the data or the code has changed."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from torch import nn
+
+import pacbayes as pb
+from pacbayes.evaluation.certifier import Certifier
+from pacbayes.training.cache import network_key
+from tests.support import blobs
+
+RUN = (
+    *("train", "data=arrays", "data.path=rows.npz", "model=linear", "prior=random"),
+    *("posterior.epochs=2", "certificate.trials=200"),
+)
+
+
+def write_rows(seed):
+    x, y = blobs(seed=seed).tensors
+    np.savez("rows.npz", x=x, y=y)
+
+
+def test_a_posterior_that_saw_other_rows_is_not_resumed(cli, monkeypatch):
+    def interrupt(*args, **kwargs):
+        raise KeyboardInterrupt
+
+    write_rows(0)
+    with monkeypatch.context() as patch:
+        patch.setattr(Certifier, "certify", interrupt)
+        assert cli(*RUN, "hydra.run.dir=resumed").returncode == 130
+    write_rows(1)
+    for folder in ("resumed", "fresh"):
+        cli(*RUN, f"hydra.run.dir={folder}")
+    assert pb.Certificate.read("resumed") == pb.Certificate.read("fresh")
+
+
+def test_a_sweep_over_two_samples_names_no_best(cli):
+    sweep = (*RUN, "posterior.lr=1,2", "hydra.sweep.dir=sweep", "-m")
+    write_rows(0)
+    assert cli(*sweep).returncode == 0
+    shutil.rmtree("sweep/1")
+    write_rows(1)
+    done = cli(*sweep)
+    assert (done.returncode, "Best run" in done.stdout) == (1, False)
+
+
+def test_a_study_whose_folder_was_deleted_is_not_continued(cli):
+    search = (
+        *(*RUN, "sweep=optuna", "hydra.sweeper.n_trials=1", "hydra.sweep.dir=sweep"),
+        "hydra.sweeper.storage=sqlite:///kept.db",
+    )
+    write_rows(0)
+    assert cli(*search).returncode == 0
+    shutil.rmtree("sweep")
+    assert "did not pay" in cli(*search).stderr
+
+
+@pytest.mark.parametrize(
+    ("overrides", "reason"),
+    [
+        (("-m", "certificate.delta=0.01,0.5"), "cannot be ranked"),
+        (("sweep=optuna", "split_seed=choice(0,1)"), "test rows steer"),
+    ],
+)
+def test_axes_that_would_void_the_choice_are_refused(cli, overrides, reason):
+    assert reason in cli("train", *overrides).stderr
+
+
+def test_the_cache_key_follows_imported_constants_and_hooks(cli, monkeypatch):
+    Path("scaled.py").write_text("from torch import nn\nSCALE = 1\nclass Net(nn.ReLU): ...\n")
+    monkeypatch.syspath_prepend(Path.cwd())
+    module = __import__("scaled")
+    network = nn.Sequential(module.Net())
+    keys = {network_key(network)}
+    module.SCALE = 2
+    keys.add(network_key(network))
+    network.register_forward_hook(lambda module, x, y: -y)
+    assert len(keys | {network_key(network)}) == 3
