@@ -55,6 +55,10 @@ hydra:
     chdir: false
   sweeper:
     params: {}  # Hydra cannot add to its own default, null.
+  hydra_logging:
+    # Hydra would also print every library's chatter.
+    root: {level: WARNING}
+    loggers: {hydra: {level: INFO}, hydra_plugins: {level: INFO}}
   help:
     app_name: pacbayes train
   run:

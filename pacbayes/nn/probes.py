@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from pacbayes.nn.conversion import eval_copy
-from pacbayes.runtime import full_precision
+from pacbayes.runtime import full_precision, seeded
 
 
 def made_up_rows(example: Tensor) -> Tensor:
@@ -27,6 +27,20 @@ def signature(network: nn.Module, example: Tensor) -> Tensor:
             with suppress(RuntimeError, IndexError, ValueError, AssertionError):
                 logits.append(network(8 * rows - 4))
     return torch.cat(logits)
+
+
+def learns_nothing(module: nn.Module, example: Tensor) -> bool:
+    """Whether ``module`` has no parameters and does the same in train mode as in eval mode."""
+    if list(module.parameters()):
+        return False
+    rows, trial = made_up_rows(example), eval_copy(module)
+    with full_precision(), seeded("probe"), suppress(Exception):
+        before = trial(rows.clone())
+        trial.train()
+        during = trial(rows.clone())
+        trial.eval()
+        return torch.equal(before, during) and torch.equal(before, trial(rows.clone()))
+    return False
 
 
 def same_logits(a: Tensor, b: Tensor, tolerance: float = 1e-3) -> bool:

@@ -12,7 +12,7 @@ from pacbayes.errors import PACBayesError
 from pacbayes.nn.checks import find_problems, refuse, where_state_is
 from pacbayes.nn.conversion import HEAD, choose_gaussian, eval_copy, scale_of, tensors
 from pacbayes.nn.parameter import check_std
-from pacbayes.nn.probes import jittered, same_logits, signature
+from pacbayes.nn.probes import jittered, learns_nothing, same_logits, signature
 from pacbayes.nn.stages import Stages
 from pacbayes.priors.initial import Factory, build, trained_tensors
 from pacbayes.priors.prior import Prior, rows_seen
@@ -68,7 +68,11 @@ def learn_prior(
     refuse(problems + find_problems(jittered(network, names), names, probe, classes=classes))
 
     curves: Curves = []
-    stages = None if kind == "split" else Stages(network, names, example)
+    # Where only the body is trained, the stem's features are computed once for every stage.
+    cut = Stages(network, names, example)
+    stages = (
+        cut if kind != "split" or (cut.head_only and learns_nothing(cut.stem, example)) else None
+    )
     if settings.learnt and len(rows) and settings.epochs:
         if stages is not None:
             for name, parameter in network.named_parameters():

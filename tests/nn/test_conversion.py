@@ -184,6 +184,21 @@ def test_frozen_features_are_computed_once():
     assert sum(size for size in seen if size > 20) == 2500
 
 
+def test_fixed_features_are_computed_once_under_a_split_prior_too():
+    seen = []
+
+    def make():
+        return nn.Sequential(Net(lambda m, x: seen.append(len(x)) or x.tanh()), nn.Linear(4, 2))
+
+    quick_fit(make, blobs(2000))
+    assert sum(size for size in seen if size > 20) == 2000
+
+
+def test_statistics_ahead_of_a_head_are_still_learnt():
+    result = quick_fit(lambda: nn.Sequential(nn.BatchNorm1d(4, affine=False), nn.Linear(4, 2)))
+    assert result.network()[0].num_batches_tracked > 0
+
+
 def test_a_network_of_hand_placed_gaussian_layers_keeps_its_stds():
     def make():
         layers = pb.GaussianConv2d(2, 2, 3, prior_std=0.25), nn.Flatten(), pb.GaussianLinear(8, 3)
