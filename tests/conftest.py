@@ -16,14 +16,21 @@ os.environ |= {
     "RAY_USAGE_STATS_ENABLED": "0",
 }
 
+
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.fixture(scope="session")
-def data_root():
-    if not os.environ.get("PACBAYES_DATA"):
-        pytest.skip("needs the real data sets: set PACBAYES_DATA to their folder")
-    return Path(os.environ["PACBAYES_DATA"]).absolute()
+@pytest.fixture
+def real_data():
+    """A folder of real data by name. The test is skipped if it is absent, so none is downloaded."""
+
+    def find(name):
+        folder = Path(os.environ.get("PACBAYES_DATA", ""), name).absolute()
+        if not os.environ.get("PACBAYES_DATA") or not folder.is_dir():
+            pytest.skip(f"needs real data: set PACBAYES_DATA to the folder that holds {name}/")
+        return folder
+
+    return find
 
 
 @pytest.fixture

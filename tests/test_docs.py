@@ -20,9 +20,8 @@ BRIEF = ["prior.epochs=1", "posterior.epochs=1", "certificate.trials=200"]
 
 def make_samples(page, request):
     if page == "tables":
-        shutil.copytree(request.getfixturevalue("data_root") / "tables", ".", dirs_exist_ok=True,
-                        copy_function=shutil.copyfile)  # fmt: skip
-        Path().chmod(0o700)
+        for table in request.getfixturevalue("real_data")("tables").iterdir():
+            shutil.copyfile(table, table.name)
     x, y = blobs().tensors
     np.savez("data.npz", x=x, y=y)
     generator = np.random.default_rng(0)

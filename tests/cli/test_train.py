@@ -106,9 +106,10 @@ def test_every_recipe_composes_at_the_published_delta(cli):
         network_factory(config.model, {"kind": "image", "shape": [1, 28, 28], "classes": range(10)})
 
 
-def test_real_mnist_certifies_on_the_fast_path(cli, data_root):
+def test_real_mnist_certifies_on_the_fast_path(cli, real_data):
     small = ("model.width=100", "model.depth=1", "prior.epochs=2", "posterior.epochs=1")
-    cli("train", "data=mnist", f"data.root={data_root}", *small, "hydra.run.dir=run")
+    root = real_data("MNIST").parent
+    cli("train", "data=mnist", f"data.root={root}", *small, "hydra.run.dir=run")
     certificate = pb.verify("run").certificate
     assert (certificate.n, certificate.block_size) == (30_000, 1)
     assert certificate.bound < 0.06

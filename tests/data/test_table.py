@@ -1,9 +1,7 @@
 import csv
 import io
 import json
-import os
 from datetime import date, timedelta
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -249,11 +247,8 @@ def test_a_table_past_the_limit_is_refused(save, monkeypatch, limit):
 
 
 @pytest.fixture
-def tables():
-    folder = Path(os.environ.get("PACBAYES_DATA", "")) / "tables"
-    if "PACBAYES_DATA" not in os.environ or not folder.is_dir():
-        pytest.skip("the public tables are not in $PACBAYES_DATA/tables")
-    return folder
+def tables(real_data):
+    return real_data("tables")
 
 
 def test_bank(tables):
