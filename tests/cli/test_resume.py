@@ -40,6 +40,8 @@ AFTER_TRAINING = {
 def attempt(folder, name, stage=None, number=None):
     """Run the command in this process, which signals itself at ``stage``."""
     os.chdir(folder)
+    # As in a terminal: a suite started in the background inherits an ignored SIGINT.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     loop.CHECKPOINT_SECONDS = 0
     job.write_report = lambda folder: None
 
