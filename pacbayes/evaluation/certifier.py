@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from pacbayes.bounds.theorems import Theorem
@@ -26,7 +27,7 @@ from pacbayes.errors import PACBayesError
 from pacbayes.evaluation.noise import Noise
 from pacbayes.evaluation.sampler import Sampler
 from pacbayes.evaluation.trials import choose_trials, count_disagreements, run_trials
-from pacbayes.nn.checks import find_problems, refuse
+from pacbayes.nn.checks import find_problems, predictions, refuse
 from pacbayes.nn.conversion import eval_copy
 from pacbayes.nn.probes import same_logits
 from pacbayes.priors.posterior import Gaussians, Posterior
@@ -35,7 +36,7 @@ from pacbayes.runtime import QUIET, Runtime, Stopwatch, full_precision, gather
 from pacbayes.settings import CertificateSettings
 
 Evidence = Iterator[tuple[Predictor, ClaimTheorem, dict[str, float]]]
-PROBE_ROWS = 15
+PROBE_ROWS, PROBE_BATCHES = 15, 4
 
 
 def certify(
@@ -94,7 +95,7 @@ class Certifier:
             raise PACBayesError("The ranks hold different weights or rows. Give them the same.")
         self.sampler = Sampler(prior.stages, gaussians, runtime.device)
         self.features = self._features(split.bound_rows)
-        self._check_network()
+        self.draw_errors = int((predictions(self._checked_logits()) != self.features.labels).sum())
 
     def certify(
         self,
@@ -154,8 +155,8 @@ class Certifier:
 
     def evidence(self, test: Rows | None, unlabelled: Inputs | None) -> Evidence:
         """The counts behind each further claim whose conditions hold."""
-        errors = self._errors(self.draw, self.features)
-        yield "draw", "disintegrated", {"errors": errors, "log_ratio": self.weights.log_ratio}
+        counts = {"errors": self.draw_errors, "log_ratio": self.weights.log_ratio}
+        yield "draw", "disintegrated", counts
         yield "vote", "factor_two", {}
         if self.prior.stages.head_only:
             yield "mean", "factor_two", {}
@@ -193,19 +194,26 @@ class Certifier:
     def _errors(self, weights: Mapping[str, Tensor], features: Rows) -> int:
         return int((self.sampler.fixed(weights, features.inputs) != features.labels).sum())
 
-    def _check_network(self) -> None:
-        """On real rows and the drawn weights: one row, one prediction, and the stages agree."""
-        rows = self.split.bound_rows.inputs[:PROBE_ROWS]
-        network = eval_copy(self.prior.network, self.draw)
+    def _checked_logits(self) -> Tensor:
+        """The drawn network's logits on the bound rows, if each depends on its own row alone."""
+        inputs, network = self.split.bound_rows.inputs, eval_copy(self.prior.network, self.draw)
         classes = int(self.features.labels.max()) + 1
-        refuse(find_problems(network, list(self.draw), rows, classes=classes))
-        stages = self.prior.stages
-        body = eval_copy(stages.body, {stages.names[n]: t for n, t in self.draw.items()})
+        refuse(find_problems(network, list(self.draw), inputs[:PROBE_ROWS], classes=classes))
+        logits = self.sampler.logits(self.draw, self.features.inputs).cpu()
+        # Those were scored in stages and large batches, by copies that have now met every row.
+        order = torch.randperm(len(inputs), generator=torch.Generator().manual_seed(0))
+        batches = order.split(PROBE_ROWS)[:PROBE_BATCHES]
         with full_precision():
-            if not same_logits(
-                body(self.features.inputs[:PROBE_ROWS].clone()), network(rows.clone())
-            ):
-                refuse(["its layers give other logits one by one than they do together"])
+            afresh = torch.cat([eval_copy(network)(inputs[index]) for index in batches])
+        if not same_logits(logits[torch.cat(batches)], afresh):
+            refuse(
+                [
+                    "a row gets other logits among all the bound rows than among a few, so it "
+                    "mixes the rows of large batches, remembers earlier rows, or computes "
+                    "something else when its layers run one by one"
+                ]
+            )
+        return logits
 
     def _unseen(
         self, test: Rows | None, unlabelled: Inputs | None

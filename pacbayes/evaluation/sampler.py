@@ -69,15 +69,15 @@ class Sampler:
 
     def fixed(self, weights: Mapping[str, Tensor], features: Inputs) -> Tensor:
         """Predictions of the one network that has these values for its Gaussian parameters."""
-        return predictions(self._logits(weights, features))
+        return predictions(self.logits(weights, features))
 
     def near_ties(self, weights: Mapping[str, Tensor], features: Inputs) -> int:
         """On how many rows other hardware's rounding could change that network's prediction."""
-        logits = self._logits(weights, features)
+        logits = self.logits(weights, features)
         first, second = logits.topk(2, dim=1).values.T
         return int((first - second < 1e-4 * logits.abs().amax(dim=1)).sum())
 
-    def _logits(self, weights: Mapping[str, Tensor], features: Inputs) -> Tensor:
+    def logits(self, weights: Mapping[str, Tensor], features: Inputs) -> Tensor:
         with full_precision():
             for name, local in self.names.items():
                 self.body.get_parameter(local).copy_(weights[name].float())

@@ -84,7 +84,10 @@ def _running_problems(
         used = jittered(original, gaussian)
         used(rows[-2:].clone())
         load_tensors(used, {name: original.get_parameter(name) for name in gaussian})
-        if not same_logits(used(rows.clone()), logits):
+        # A running maximum is the same after any number of passes. Only a new copy shows it.
+        ends = torch.cat([eval_copy(original)(row.clone()) for row in (rows[:1], rows[-1:])])
+        expected = torch.cat([logits, logits[[0, -1]]])
+        if not same_logits(torch.cat([used(rows.clone()), ends]), expected):
             where = where_state_is(used, original)
             yield f"it remembers earlier rows or weights in eval mode{where}"
     before = tensors(original)

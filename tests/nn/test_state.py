@@ -35,6 +35,16 @@ def running_mean(m, x):
     return m.layer(x - m.centre)
 
 
+def running_maximum(m, x):
+    m.peak = max(m.peak, float(x.abs().max()))
+    return m.layer(x / m.peak)
+
+
+def limited_capacity(m, x):
+    served = torch.arange(len(x)) < 32
+    return m.layer(x * served[:, None])
+
+
 class Closure(nn.Module):
     def __init__(self):
         super().__init__()
@@ -64,6 +74,22 @@ MASK = torch.tensor([0, 0, -1e9])
 def test_hidden_dependence_is_refused(make, cause):
     with pytest.raises(pb.PACBayesError, match=cause):
         quick_fit(make)
+
+
+@pytest.mark.parametrize("gaussian", ["*", "head"])
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (net(running_maximum, peak=1e-6), "remembers earlier rows.*peak"),
+        (net(running_maximum, peak=10), "among all the bound rows"),
+        (net(limited_capacity), "among all the bound rows"),
+    ],
+)
+def test_dependence_that_a_few_rows_hide_is_refused(make, cause, gaussian):
+    x, y = blobs().tensors
+    x[100] = 50
+    with pytest.raises(pb.PACBayesError, match=cause):
+        quick_fit(make, TensorDataset(x, y), kind="random", gaussian=gaussian)
 
 
 def keeps_activation(m, x):
