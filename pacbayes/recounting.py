@@ -21,6 +21,7 @@ from pacbayes.runtime import QUIET, Runtime
 
 SIGMAS = 4.0
 """Two honest counts differ by more standard errors than this about once in 16,000."""
+LEAST_ROW_TRIALS, LEAST_BLOCK_TRIALS = 100_000, 2_000
 
 
 def recount(
@@ -106,8 +107,21 @@ class _Replay:
             self.checked.append(
                 f"the trials, statistically: their noise or a near-tie differs, as {self.changes}"
             )
+            self._check_limit()
         else:
             self.found.compare("histogram", record.histogram, replayed, "replaying the trials")
+
+    def _check_limit(self) -> None:
+        """Few trials are compatible with almost anything, so test their limit against many."""
+        size, limit = self.record.block_size, self.record.empirical_risk_upper
+        trials = LEAST_ROW_TRIALS if size == 1 else LEAST_BLOCK_TRIALS
+        if self.record.trials < trials:
+            errors, variance = _errors(self.certifier.histogram(trials, "recount"))
+            if errors - SIGMAS * math.sqrt(variance) > limit * trials * size:
+                self.found.append(
+                    f"empirical_risk_upper is {limit:.4f}, but {trials:,} fresh trials give a risk "
+                    f"of {errors / (trials * size):.4f}"
+                )
 
     def check_claims(self, test: Rows | None, unlabelled: Inputs | None) -> None:
         counted = {(p, t): counts for p, t, counts in self.certifier.evidence(test, unlabelled)}
@@ -129,7 +143,7 @@ class _Replay:
     def _excused(self, claim: Claim, key: str, value: float, test: Rows | None) -> bool:
         certifier, gap = self.certifier, abs(claim.evidence[key] - value)
         if key == "disagreements":
-            return gap <= SIGMAS * math.sqrt(2 * (value + 1))
+            return gap <= SIGMAS * math.sqrt(value + min(claim.evidence[key], value) + 1)
         if key != "errors":
             return False
         rows = test if test and claim.theorem == "test_set" else certifier.split.bound_rows
@@ -141,7 +155,12 @@ class _Replay:
 
 def _compatible(recorded: Mapping[int, int], replayed: Mapping[int, int], block_size: int) -> bool:
     """A two-sample test of total errors. The variance is the replay's, which cannot be forged."""
-    totals = [sum(errors * count for errors, count in h.items()) for h in (recorded, replayed)]
-    mean = totals[1] / sum(replayed.values())
-    variance = sum(count * (errors - mean) ** 2 for errors, count in replayed.items())
-    return abs(totals[0] - totals[1]) <= SIGMAS * math.sqrt(2 * (variance + block_size))
+    errors, variance = _errors(replayed)
+    return abs(_errors(recorded)[0] - errors) <= SIGMAS * math.sqrt(2 * (variance + block_size))
+
+
+def _errors(histogram: Mapping[int, int]) -> tuple[int, float]:
+    """The trials' total number of errors, and an estimate of its variance."""
+    total = sum(errors * count for errors, count in histogram.items())
+    mean = total / sum(histogram.values())
+    return total, sum(count * (errors - mean) ** 2 for errors, count in histogram.items())

@@ -21,6 +21,7 @@ NEVER_CHECKED = (
     "that the prior came from the rows it names: it is not trained again",
     "what the .pt2 files compute: loading them would execute a pickle",
     "the certificate's assumptions, above all that the rows are an i.i.d. sample",
+    "the wording of those assumptions and of the user's statement",
 )
 
 

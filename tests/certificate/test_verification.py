@@ -147,10 +147,11 @@ def test_any_truncation_is_refused(original, run, share, junk):
         pb.verify(run)
 
 
-def forge(run, *, fewer_errors=0, fewer_for_draw=0, **versions):
+def forge(run, *, fewer_errors=0, fewer_for_draw=0, histogram=None, **versions):
     """Change counts and recompute all that follows, as only a recount can detect."""
     old = pb.Certificate.read(run)
-    histogram = {0: old.histogram[0] + fewer_errors, 1: old.histogram[1] - fewer_errors}
+    zeros, ones = old.histogram[0] + fewer_errors, old.histogram[1] - fewer_errors
+    histogram = histogram or {0: zeros, 1: ones}
     basis = replace(Basis.of(old), histogram=histogram)
     old.claims[0].evidence["errors"] -= fewer_for_draw
     claims = tuple(basis.claim(c.predictor, c.theorem, c.evidence) for c in old.claims)
@@ -187,6 +188,17 @@ def test_a_recount_on_another_device_says_that_it_was_statistical(run):
     checked = " ".join(pb.recount(run, small_mlp, TRAIN, TEST).checked)
     assert "statistically" in checked
     assert "device was cuda and is cpu" in checked
+
+
+def test_few_trials_do_not_hide_false_counts_from_another_machine(tmp_path):
+    noisy = blobs(400, spread=3)
+    honest = quick_fit(train=noisy, trials=20)
+    honest.save(tmp_path)
+    forge(tmp_path, fewer_errors=1, threads="many")
+    assert "statistically" in " ".join(pb.recount(tmp_path, small_mlp, noisy).checked)
+    forge(tmp_path, histogram={0: 20})
+    with pytest.raises(pb.PACBayesError, match=r"empirical_risk_upper .* fresh trials"):
+        pb.recount(tmp_path, small_mlp, noisy)
 
 
 def test_a_recount_needs_the_same_rows(run):
