@@ -18,6 +18,12 @@ from pacbayes.errors import PACBayesError
 # Every other key counts as changing the prior, so a key added later is safe by default.
 LEAVES_PRIOR_ALONE = re.compile(r"(posterior|logger)(\..+)?|objective|certificate\.(trials|slack)")
 COUNTS = ("certificate.priors_tried", "certificate.runs_tried")
+FIXED = {"certificate.delta": "bounds at different confidences cannot be ranked"}
+FIXED_IN_A_SEARCH = dict.fromkeys(
+    ("split_seed", "data.test_fraction", "data.rows"),
+    "unlike in a plain -m sweep, one trial's test rows would steer the search as another's bound "
+    "rows",
+)
 REFERENCE = re.compile(r"\$\{([a-zA-Z_][\w.]*)\}")
 ENVIRONMENT = re.compile(r"\$\{oc\.env:[^${}]*\}")
 
@@ -65,12 +71,13 @@ def account_for(composer: Composer, master: DictConfig) -> Account:
                 f"{axis.input_line} cannot be swept: it states what was tried before. Give one "
                 "number, which the sweep multiplies by its own."
             )
-        if axis.key_or_group == "certificate.delta":
-            raise PACBayesError(
-                f"{axis.input_line} cannot be swept: bounds at different confidences cannot be "
-                "ranked. Give one number."
-            )
     variants = list(_variants(composer, master, list(declared.values())))
+    for key, reason in (FIXED | FIXED_IN_A_SEARCH if is_search(master) else FIXED).items():
+        if _may_vary(key, axes, variants):
+            raise PACBayesError(
+                f"{key} cannot be swept, interpolated or set by a swept group: {reason}. Give one "
+                "number."
+            )
     texts = [*_texts(variants), *(str(axis.input_line) for axis in axes)]
     unknown = next((t for t in texts if "${" in ENVIRONMENT.sub("", REFERENCE.sub("", t))), None)
     references = {key for text in texts for key in REFERENCE.findall(text)}
@@ -102,6 +109,15 @@ def key_of(override: Override) -> str:
 def _may_change_prior(key: str, references: set[str]) -> bool:
     read = any(f"{key}.".startswith(f"{r}.") or r.startswith(f"{key}.") for r in references)
     return read or not LEAVES_PRIOR_ALONE.fullmatch(key)
+
+
+def _may_vary(key: str, axes: Sequence[Override], variants: Sequence[dict[str, Any]]) -> bool:
+    """Whether two jobs could have different values for ``key``, which is at most two deep."""
+    group, _, leaf = key.rpartition(".")
+    swept = any(key_of(axis) in (key, group) and leaf in str(axis.input_line) for axis in axes)
+    nodes = [variant.get(group) if group else variant for variant in variants]
+    values = {str(node.get(leaf) if isinstance(node, dict) else node) for node in nodes} - {"None"}
+    return swept or len(values) > 1 or any("${" in ENVIRONMENT.sub("", v) for v in values)
 
 
 def _values(axis: Override) -> list[str]:

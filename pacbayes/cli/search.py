@@ -39,11 +39,6 @@ def check(sweeper: DictConfig, axes: Sequence[Override], interpolation: str | No
         if sweeper[key] < 1:
             raise PACBayesError(f"hydra.sweeper.{key}={sweeper[key]} must be at least 1.")
     for axis in axes:
-        if axis.key_or_group in ("split_seed", "data.test_fraction"):
-            raise PACBayesError(
-                f"{axis.input_line} would let one trial's test rows steer the search as another's "
-                "bound rows. Fix it, or use a plain -m sweep."
-            )
         if axis.value_type == ValueType.GLOB_CHOICE_SWEEP:
             raise PACBayesError(f"Optuna cannot read {axis.input_line}. List the values.")
 

@@ -20,7 +20,7 @@ from pacbayes.cli.accounting import Account, account_for, is_search, key_of
 from pacbayes.cli.composer import Composer, as_dict
 from pacbayes.cli.config import checked
 from pacbayes.cli.console import show_error, show_notices
-from pacbayes.cli.folder import CONFIG_FILE, changed_settings, is_finished, locked
+from pacbayes.cli.folder import CONFIG_FILE, changed_settings, is_finished, locked, read_config
 from pacbayes.cli.overrides import assignment, one_line
 from pacbayes.cli.ranks import launch
 from pacbayes.digests import digest
@@ -54,6 +54,7 @@ def run_sweep(composer: Composer, overrides: Sequence[str]) -> None:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     with locked(folder):
         _check_folder(folder, account)
+        _check_finished_jobs(folder)
         started = 0
         if is_search(master):
             from pacbayes.cli import search
@@ -85,6 +86,26 @@ def _check_folder(folder: Path, account: Account) -> None:
             f"{folder} holds another sweep, whose bounds did not pay for this one. Repeat its "
             "command to resume it, or choose another folder."
         )
+
+
+def _check_finished_jobs(folder: Path) -> None:
+    """Their certificates are kept and ranked, so they must be of the data as it is now."""
+    checked_rows = set()
+    for job in filter(is_finished, (path.parent for path in folder.rglob(JOB_FILE))):
+        from pacbayes.cli.tasks import load_task
+
+        digests, config = Certificate.read(job).digests, read_config(job)
+        rows = (digests.prior_rows, digests.bound_rows, digests.test_rows)
+        if config is None or rows in checked_rows:
+            continue
+        task, split = load_task(config)
+        test = digests.test_rows and task.test and task.test.digest()
+        if rows != (split.prior_digest, split.bound_digest, test):
+            raise PACBayesError(
+                f"The data has changed since {job} was certified. Restore it to resume this "
+                "sweep, or choose another folder."
+            )
+        checked_rows.add(rows)
 
 
 def _launch_jobs(

@@ -4,7 +4,6 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-import pytest
 from torch import nn
 
 import pacbayes as pb
@@ -37,14 +36,32 @@ def test_a_posterior_that_saw_other_rows_is_not_resumed(cli, monkeypatch):
     assert pb.Certificate.read("resumed") == pb.Certificate.read("fresh")
 
 
-def test_a_sweep_over_two_samples_names_no_best(cli):
-    sweep = (*RUN, "posterior.lr=1,2", "hydra.sweep.dir=sweep", "-m")
+SWEEP = (*RUN, "posterior.lr=1,2", "hydra.sweep.dir=sweep", "-m")
+
+
+def test_a_sweep_is_not_resumed_on_other_data(cli):
     write_rows(0)
-    assert cli(*sweep).returncode == 0
-    shutil.rmtree("sweep/1")
+    assert cli(*SWEEP).returncode == 0
     write_rows(1)
-    done = cli(*sweep)
+    done = cli(*SWEEP)
     assert (done.returncode, "Best run" in done.stdout) == (1, False)
+    assert "data has changed" in done.stderr
+    write_rows(0)
+    assert "Best run" in cli(*SWEEP).stdout
+
+
+def test_a_sweep_over_two_samples_names_no_best(cli, monkeypatch):
+    certify = Certifier.certify
+
+    def then_change_the_file(*args, **kwargs):
+        write_rows(1)
+        return certify(*args, **kwargs)
+
+    write_rows(0)
+    monkeypatch.setattr(Certifier, "certify", then_change_the_file)
+    done = cli(*SWEEP)
+    assert (done.returncode, "Best run" in done.stdout) == (1, False)
+    assert "2 distinct priors but paid for 1" in done.stderr
 
 
 def test_a_study_whose_folder_was_deleted_is_not_continued(cli):
@@ -56,17 +73,6 @@ def test_a_study_whose_folder_was_deleted_is_not_continued(cli):
     assert cli(*search).returncode == 0
     shutil.rmtree("sweep")
     assert "did not pay" in cli(*search).stderr
-
-
-@pytest.mark.parametrize(
-    ("overrides", "reason"),
-    [
-        (("-m", "certificate.delta=0.01,0.5"), "cannot be ranked"),
-        (("sweep=optuna", "split_seed=choice(0,1)"), "test rows steer"),
-    ],
-)
-def test_axes_that_would_void_the_choice_are_refused(cli, overrides, reason):
-    assert reason in cli("train", *overrides).stderr
 
 
 def test_the_cache_key_follows_imported_constants_and_hooks(cli, monkeypatch):

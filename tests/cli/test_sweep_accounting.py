@@ -8,6 +8,8 @@ from pacbayes.errors import PACBayesError
 
 RECIPES = {
     "plain": "seed: 3",
+    "loose": "certificate: {delta: 0.5}",
+    "resplit": "split_seed: 1",
     "tied": "prior: {epochs: '${posterior.epochs}'}",
     "grid": "hydra: {mode: MULTIRUN, sweeper: {params: {seed: '1,2', posterior.lr: '1,2,3'}}}",
 }
@@ -41,6 +43,8 @@ def counts(tmp_path):
         ("certificate.theorem=kl,catoni trainer.devices=1,2", 4, 4),
         ("prior=glob([split,random]) model=mlp,linear", 4, 4),
         ("seed=1,1,2", 2, 3),
+        ("experiment=plain,resplit", 2, 2),
+        ("experiment=plain,loose certificate.delta=0.1", 2, 2),
         ("seed=1,2 seed=5", 1, 1),
         ("model=cnn model.channels=[8,8]", 1, 1),
         ("+hydra.sweeper.params={seed:'range(4)'} posterior.lr=1,2", 4, 8),
@@ -65,6 +69,15 @@ def test_a_grid_is_counted_from_its_declaration(counts, command, priors, runs):
         ("certificate.priors_tried=1,2", "cannot be swept"),
         ("certificate.runs_tried=range(1,3)", "cannot be swept"),
         ("posterior.lr=interval(1,2)", "sweep=optuna"),
+        ("certificate.delta=0.01,0.5", "cannot be ranked"),
+        ("+d=0.01,0.5 certificate.delta=${d}", "cannot be ranked"),
+        ("certificate={delta:0.01},{delta:0.5}", "cannot be ranked"),
+        ("experiment=plain,loose", "cannot be ranked"),
+        ("sweep=optuna split_seed=choice(0,1)", "test rows would steer"),
+        ("sweep=optuna seed=choice(0,1) split_seed=${seed}", "test rows would steer"),
+        ("sweep=optuna experiment=plain,resplit", "test rows would steer"),
+        ("sweep=optuna data=boltzmann data.rows=choice(500,900)", "test rows would steer"),
+        ("sweep=optuna data=table data.test_fraction=0.1,0.2", "test rows would steer"),
         ("seed=range(0)", "no values"),
         ("hydra.sweeper._target_=plugins.AxSweeper", "cannot be counted"),
     ],
