@@ -7,7 +7,7 @@ from typing import Any
 from pacbayes.bounds.theorems import Theorem
 from pacbayes.data.datasets import as_inputs, as_rows
 from pacbayes.data.duplicates import Repeats
-from pacbayes.data.rows import Inputs, Rows, check_finite
+from pacbayes.data.rows import Inputs, Rows, check_like
 from pacbayes.data.split import Split
 from pacbayes.digests import digest
 from pacbayes.errors import PACBayesError
@@ -115,7 +115,9 @@ def run(
         certifier = Certifier(prior, posterior.snapshot(), split, seed=plan.seed, runtime=runtime)
     certificate = certifier.certify(plan.certificate, test, unlabelled, watch=watch)
 
-    predictors = Predictors(prior, certifier.gaussians, certifier.noise, runtime=runtime)
+    predictors = Predictors(
+        prior, certifier.gaussians, certifier.noise, draw=certifier.draw, runtime=runtime
+    )
     with runtime.stage("Measuring", 2) as advance:
         test_error = {} if test is None else measure_errors(predictors, test)
         advance(1)
@@ -150,18 +152,8 @@ def _join(runtime: Runtime) -> None:
 def _check_rows(split: Split, test: Rows | None, unlabelled: Inputs | None) -> None:
     """Refuse now what would otherwise fail after training."""
     example = split.bound_rows.inputs[:1]
-    for name, inputs in (
-        ("test", None if test is None else test.inputs),
-        ("unlabelled", unlabelled),
-    ):
-        if inputs is None:
-            continue
-        if not len(inputs):
-            raise PACBayesError(f"The {name} set is empty. Leave it out.")
-        if (inputs[:1].shape, inputs[:1].dtype) != (example.shape, example.dtype):
-            raise PACBayesError(
-                f"The {name} rows are {inputs[:1].dtype} of shape {tuple(inputs[:1].shape[1:])}, "
-                f"but training rows are {example.dtype} of shape {tuple(example.shape[1:])}."
-            )
-        check_finite(inputs, name)
+    if test is not None:
+        check_like(test.inputs, example, "test")
+    if unlabelled is not None:
+        check_like(unlabelled, example, "unlabelled")
     Repeats(split.prior_rows.inputs, split.bound_rows.inputs).warn()

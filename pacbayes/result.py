@@ -14,7 +14,7 @@ from pacbayes.certificate import Certificate, verify
 from pacbayes.certificate.record import CERTIFICATE_FILE
 from pacbayes.certificate.weights import WEIGHT_FILES, Arrays, Weights, group
 from pacbayes.data.datasets import as_inputs
-from pacbayes.data.rows import check_finite
+from pacbayes.data.rows import check_like
 from pacbayes.data.task import describe
 from pacbayes.digests import bytes_digest
 from pacbayes.errors import PACBayesError
@@ -77,13 +77,7 @@ class Result:
             raise PACBayesError(f"predictor={predictor!r} is not one of {get_args(PredictorName)}.")
         rows, predictors = as_inputs(inputs), self.predictors()
         prior = self.posterior.prior
-        wanted = describe("array", prior.example)
-        if not len(rows) or describe("array", rows) != wanted:
-            raise PACBayesError(
-                f"Expected a batch of {wanted['dtype']} rows of shape {tuple(wanted['shape'])}, as "
-                f"in training, but got {rows[:].dtype} of shape {tuple(rows[:].shape)}."
-            )
-        check_finite(rows, "new")
+        check_like(rows, prior.example, "new")
         features = predictors.features(rows)
         prior.stages.forget_features()  # Or a server's memory would grow with every request.
         if predictor == "ensemble":

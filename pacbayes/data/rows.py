@@ -47,6 +47,18 @@ def chunks(inputs: Inputs) -> Iterator[Tensor]:
             yield inputs[start : start + size]
 
 
+def check_like(inputs: Inputs, example: Tensor, name: str) -> None:
+    """Refuse rows that a network trained on rows like ``example`` cannot be given."""
+    if not len(inputs):
+        raise PACBayesError(f"There are no {name} rows.")
+    got, wanted = (
+        f"{x.dtype} rows of shape {tuple(x.shape[1:])}" for x in (inputs[:1], example[:1])
+    )
+    if got != wanted:
+        raise PACBayesError(f"Training had {wanted}, but the {name} inputs are {got}.")
+    check_finite(inputs, name)
+
+
 def check_finite(inputs: Inputs, name: str) -> None:
     """Refuse NaN and infinity by row. Lazy rows are not read for this: their logits show it."""
     if isinstance(inputs, Tensor) and len(inputs):

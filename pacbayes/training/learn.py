@@ -5,23 +5,20 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from pacbayes.data.rows import Rows
 from pacbayes.data.split import Split
-from pacbayes.digests import digest
 from pacbayes.errors import PACBayesError
-from pacbayes.nn.checks import find_problems, refuse, where_state_is
-from pacbayes.nn.conversion import HEAD, choose_gaussian, eval_copy, scale_of, tensors
+from pacbayes.nn.checks import find_problems, refuse
+from pacbayes.nn.conversion import HEAD, choose_gaussian, scale_of
 from pacbayes.nn.parameter import check_std
-from pacbayes.nn.probes import jittered, learns_nothing, same_logits, signature
+from pacbayes.nn.probes import jittered, learns_nothing
 from pacbayes.nn.stages import Stages
 from pacbayes.priors.initial import Factory, build, trained_tensors
 from pacbayes.priors.prior import Prior, rows_seen
 from pacbayes.priors.private import DEFAULT_EPSILON, set_private_head
-from pacbayes.runtime import QUIET, Curves, Runtime, world_size
+from pacbayes.runtime import QUIET, Curves, Runtime
 from pacbayes.settings import PriorKind, PriorSettings
-from pacbayes.training.cache import network_key, software_key, train_once
-from pacbayes.training.loop import train
-from pacbayes.training.prior_module import Augment, PriorModule
+from pacbayes.training.prior_module import Augment
+from pacbayes.training.prior_training import PriorTraining
 
 RELATIVE_STD = {"split": 0.02, "pretrained": 0.05, "random": 0.5, "private": 1.0}
 PRETRAINED_STATEMENT = "The network's initial weights never saw these rows."
@@ -70,27 +67,11 @@ def learn_prior(
     curves: Curves = []
     # Where only the body is trained, the stem's features are computed once for every stage.
     cut = Stages(network, names, example)
-    stages = (
-        cut if kind != "split" or (cut.head_only and learns_nothing(cut.stem, example)) else None
-    )
+    fixed_stem = kind != "split" or (cut.head_only and learns_nothing(cut.stem, example))
+    stages = cut if fixed_stem else None
     if settings.learnt and len(rows) and settings.epochs:
-        if stages is not None:
-            for name, parameter in network.named_parameters():
-                parameter.requires_grad_(name in names)
-        # A checkpoint outlives an upgrade; a cached prior stands in for training, so it may not.
-        key = cache_key = ""
-        if runtime.prior_cache or runtime.checkpoints:
-            key = digest(network_key(network), rows_digest, names, world_size())
-            shaping = (settings.model_dump(), repr(augment), seed, repr(runtime.trainer))
-            cache_key = digest(key, software_key(network), shaping)
-
-        def fit() -> Curves:
-            untrained = eval_copy(network)
-            history = _train(network, stages, rows, settings, augment, seed, runtime, key)
-            _check_storable(network, untrained, example, runtime)
-            return history
-
-        curves = train_once(network, fit, cache_key, runtime)
+        training = PriorTraining(network, stages, rows, settings, augment, seed, runtime)
+        curves = training.run(names, rows_digest, example)
     network.eval()
     # A stem that was trained is cut afterwards, so that no stale feature outlives training.
     stages = stages or Stages(network, names, example)
@@ -130,56 +111,6 @@ def _check_fit(settings: PriorSettings, split: Split, augment: Augment | None) -
         )
     if settings.std is not None:
         check_std(torch.tensor(settings.std, dtype=torch.float64), "every weight (prior.std)")
-
-
-def _train(
-    network: nn.Module,
-    stages: Stages | None,
-    rows: Rows,
-    settings: PriorSettings,
-    augment: Augment | None,
-    seed: int,
-    runtime: Runtime,
-    key: str,
-) -> Curves:
-    """Fit the whole network, or the body of ``stages``. ``rows`` are all that this can reach."""
-    validation = settings.validation_fraction
-    if validation is None:
-        # Labels of tables are noisy, and a network soon memorises them.
-        validation = 0.15 if rows.inputs[:1].ndim < 4 and len(rows) >= 200 else 0.0
-    stem = None
-    if stages is not None and augment is None:
-        rows = Rows(stages.features(rows.inputs, runtime), rows.labels)
-    elif stages is not None:
-        stem = eval_copy(stages.stem)
-    module = PriorModule(
-        network if stages is None else stages.body,
-        rows,
-        settings,
-        validation_fraction=validation,
-        stem=stem,
-        augment=augment,
-        seed=seed,
-    )
-    train(module, runtime, key=key)
-    return module.curves
-
-
-def _check_storable(
-    network: nn.Module, untrained: nn.Module, example: Tensor, runtime: Runtime
-) -> None:
-    """What training learnt must lie in the tensors, which are all that is sealed and saved."""
-    rebuilt = eval_copy(untrained, tensors(network))
-    if not same_logits(signature(rebuilt, example), signature(network, example)):
-        # Resumed from these, the network would come back without its state, and pass.
-        for path in runtime.checkpoints.glob("prior-*.ckpt") if runtime.checkpoints else ():
-            path.unlink(missing_ok=True)
-        refuse(
-            [
-                f"training left state outside its parameters and buffers"
-                f"{where_state_is(network, rebuilt)} (use register_buffer)"
-            ]
-        )
 
 
 def _std(
