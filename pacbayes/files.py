@@ -3,7 +3,7 @@
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,15 @@ def whole_file(path: Path) -> Iterator[Path]:
 def write_file(path: Path, content: str | bytes) -> None:
     with whole_file(path) as scratch:
         scratch.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def check_absent(folder: Path, names: Iterable[str]) -> None:
+    """Refuse to write in ``folder`` if that would replace someone's files."""
+    if taken := [name for name in names if os.path.lexists(folder / name)]:
+        raise PACBayesError(
+            f"{folder} already holds {', '.join(taken)}, which would be overwritten. Choose "
+            "another folder."
+        )
 
 
 def json_text(content: Any) -> str:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, get_args
@@ -11,6 +12,7 @@ from safetensors.numpy import save
 from torch import Tensor, nn
 
 from pacbayes.certificate import Certificate, verify
+from pacbayes.certificate.layout import EXPORTS, SAVED_FILES
 from pacbayes.certificate.record import CERTIFICATE_FILE
 from pacbayes.certificate.weights import WEIGHT_FILES, Arrays, Weights, group
 from pacbayes.data.datasets import as_inputs
@@ -21,7 +23,7 @@ from pacbayes.errors import PACBayesError
 from pacbayes.evaluation.noise import Noise
 from pacbayes.evaluation.predictors import PredictorName, Predictors
 from pacbayes.export import export
-from pacbayes.files import json_text, read_json, write_file, write_json
+from pacbayes.files import check_absent, json_text, read_json, write_file, write_json
 from pacbayes.nn.conversion import eval_copy, load_tensors, tensors
 from pacbayes.nn.probes import same_logits, signature
 from pacbayes.nn.stages import Stages
@@ -31,8 +33,6 @@ from pacbayes.priors.prior import Prior, as_arrays
 from pacbayes.runtime import rank
 
 log = logging.getLogger(__name__)
-
-EXPORTS = {"draw": "predictor.pt2", "prior": "prior.pt2"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,9 +90,19 @@ class Result:
         """Write the run's folder. The certificate comes last, so a failure leaves none."""
         if rank() > 0:
             return
-        folder = Path(folder)
+        folder = Path(folder).expanduser()
         if (folder / CERTIFICATE_FILE).exists():
             raise PACBayesError(f"{folder} already holds a run. Choose another folder.")
+        check_absent(folder, SAVED_FILES)
+        try:
+            self._write(folder)
+        except BaseException:
+            with suppress(OSError):  # So that it can be tried again.
+                for name in SAVED_FILES:
+                    (folder / name).unlink(missing_ok=True)
+            raise
+
+    def _write(self, folder: Path) -> None:
         prior, weights = self.posterior.prior, self.certified
         files = {}
 
@@ -123,7 +133,7 @@ class Result:
 
 def load(folder: str | Path, make_network: Factory) -> Result:
     """Verify a saved run and rebuild it around ``make_network()``. No pickle is executed."""
-    folder = Path(folder)
+    folder = Path(folder).expanduser()
     certificate = verify(folder).certificate
     weights, inputs = Weights.read(folder), read_json(folder / "inputs.json")
     example = torch.zeros(2, *inputs["shape"], dtype=getattr(torch, inputs["dtype"]))

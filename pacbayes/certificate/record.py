@@ -121,7 +121,7 @@ class Certificate(_Strict):
     @classmethod
     def read(cls, path: str | Path) -> "Certificate":
         """Parse ``certificate.json``, or the one in a run's folder. This does not verify it."""
-        path = Path(path)
+        path = Path(path).expanduser()
         if path.is_dir():
             path = path / CERTIFICATE_FILE
             if not path.exists():

@@ -62,7 +62,8 @@ def verify(run: str | Path | Certificate) -> Verification:
     if isinstance(run, Certificate):
         found.refuse("The certificate")
         return Verification(certificate, tuple(checked), ("the weights, and so KL", *unchecked))
-    folder = Path(run) if Path(run).is_dir() else Path(run).parent
+    path = Path(run).expanduser()
+    folder = path if path.is_dir() else path.parent
     if _check_files(certificate, folder, found):
         _check_weights(certificate, Weights.read(folder), found)
     found.refuse(folder)

@@ -10,14 +10,18 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
+from pacbayes.certificate.layout import SAVED_FILES
 from pacbayes.certificate.record import CERTIFICATE_FILE
 from pacbayes.errors import PACBayesError
-from pacbayes.files import read_file, write_file
+from pacbayes.files import check_absent, read_file, write_file
 from pacbayes.reporting.sweeps import SWEEP_FILE
 
 log = logging.getLogger(__name__)
 
-CONFIG_FILE, CHECKPOINTS = "config.yaml", "checkpoints"
+CONFIG_FILE = "config.yaml"
+# It is deleted whole, so it must not have a name that a user's own folder may have.
+CHECKPOINTS = "pacbayes-checkpoints"
+REPORTS = ("report.html", "curves.csv", "summary.csv", "tensorboard", "compare.csv", "compare.png")
 HEADER = "# The resolved config of a pacbayes run.\n"
 
 
@@ -85,6 +89,8 @@ def _check_free(folder: Path, config: Mapping[str, Any]) -> None:
     changed = changed_settings(folder, config)
     if is_finished(folder) or (changed and (folder / CERTIFICATE_FILE).exists()):
         raise PACBayesError(f"{folder} already holds a finished run. Choose another folder.")
+    if read_config(folder) is None:
+        check_absent(folder, (*SAVED_FILES, *REPORTS))
     if any((folder / CHECKPOINTS).glob("[!.]*.ckpt")):
         if changed:
             raise PACBayesError(
@@ -106,6 +112,5 @@ def _prepare(folder: Path, config: Mapping[str, Any]) -> None:
 
 def _withdraw(folder: Path) -> None:
     """Remove whatever would make an unfinished run look certified."""
-    if (folder / CERTIFICATE_FILE).exists():
-        (folder / CERTIFICATE_FILE).unlink()
-        (folder / "report.html").unlink(missing_ok=True)
+    for name in (*SAVED_FILES, "report.html"):
+        (folder / name).unlink(missing_ok=True)

@@ -1,6 +1,7 @@
 """A sweep: count it, run its jobs through any launcher, and rank them."""
 
 import json
+import logging
 import os
 import traceback
 from collections.abc import Sequence
@@ -25,8 +26,8 @@ from pacbayes.cli.overrides import assignment, one_line
 from pacbayes.cli.ranks import launch
 from pacbayes.digests import digest
 from pacbayes.errors import PACBayesError
-from pacbayes.files import read_json, write_file, write_json
-from pacbayes.reporting.report import write_report
+from pacbayes.files import check_absent, read_json, write_file, write_json
+from pacbayes.reporting.report import REPORT_FILE, write_report
 from pacbayes.reporting.sweeps import (
     JOB_FILE,
     SWEEP_FILE,
@@ -34,6 +35,8 @@ from pacbayes.reporting.sweeps import (
     print_leaderboard,
     read_sweep,
 )
+
+log = logging.getLogger(__name__)
 
 PRIORS, LEADERBOARD_FILE = "priors", "leaderboard.csv"
 # What a search is told of a failed trial: NaN or an exception would end it, and teach it nothing.
@@ -47,6 +50,9 @@ def run_sweep(composer: Composer, overrides: Sequence[str]) -> None:
             "Under torchrun every rank would start the whole sweep. Start it once, with "
             "trainer.devices set: each job then starts its own ranks."
         )
+    given = {override.partition("=")[0].lstrip("+") for override in overrides}
+    if "hydra.run.dir" in given and "hydra.sweep.dir" not in given:
+        log.warning("A sweep ignores hydra.run.dir. Its folder is hydra.sweep.dir.")
     master = composer.compose(overrides)
     account = account_for(composer, master)
     folder = Path(master.hydra.sweep.dir).resolve()
@@ -81,7 +87,13 @@ def _check_folder(folder: Path, account: Account) -> None:
     if (folder / CONFIG_FILE).exists():
         raise PACBayesError(f"{folder} holds a single run. Choose another folder for the sweep.")
     record = asdict(account) | {"keys": list(account.keys)}
-    if (folder / SWEEP_FILE).exists() and read_json(folder / SWEEP_FILE) != record:
+    if not (folder / SWEEP_FILE).exists():
+        check_absent(folder, (LEADERBOARD_FILE, REPORT_FILE))
+        if other := next(folder.rglob(JOB_FILE), None):
+            raise PACBayesError(
+                f"{other} would be taken for a job of this sweep. Choose another folder."
+            )
+    elif read_json(folder / SWEEP_FILE) != record:
         raise PACBayesError(
             f"{folder} holds another sweep, whose bounds did not pay for this one. Repeat its "
             "command to resume it, or choose another folder."

@@ -8,7 +8,8 @@ import pytest
 from pacbayes import result
 from pacbayes.certificate import verify
 from pacbayes.cli.folder import locked
-from tests.support import QUICK
+from pacbayes.errors import PACBayesError
+from tests.support import QUICK, quick_fit
 
 RUN = Path("run")
 TRAIN = ("train", *QUICK, "hydra.run.dir=run")
@@ -63,8 +64,53 @@ def test_a_folder_in_use_is_left_alone(cli):
 
 def test_a_damaged_checkpoint_is_named(cli):
     assert "diverged" in cli(*TRAIN, "posterior.lr=1e30").stderr
-    for cached in RUN.glob("checkpoints/*.safetensors"):
+    for cached in RUN.glob("pacbayes-checkpoints/*.safetensors"):
         cached.unlink()
-    (checkpoint,) = RUN.glob("checkpoints/*.ckpt")
+    (checkpoint,) = RUN.glob("pacbayes-checkpoints/*.ckpt")
     checkpoint.write_bytes(checkpoint.read_bytes()[:100])
     assert f"{checkpoint.name} is damaged" in cli(*TRAIN, "posterior.lr=1e30").stderr
+
+
+def own_file(path):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text("mine")
+    return Path(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        *((name, ()) for name in ("summary.csv", "metrics.json", "prior.pt2", "report.html")),
+        ("tensorboard/events.out.tfevents.1", ("logger=tensorboard",)),
+        *((name, ("-m", "hydra.sweep.dir=run")) for name in ("leaderboard.csv", "old/0/job.json")),
+    ],
+)
+def test_a_users_own_file_is_never_overwritten(cli, name, flags):
+    mine = own_file(RUN / name)
+    done = cli(*TRAIN, *flags)
+    assert (done.returncode, mine.read_text()) == (1, "mine")
+    assert name.partition("/")[0] in done.stderr
+
+
+def test_a_run_in_a_project_folder_leaves_its_checkpoints_alone(cli):
+    mine = own_file("checkpoints/best.ckpt")
+    assert cli("train", *QUICK, "hydra.run.dir=.").returncode == 0
+    assert mine.read_text() == "mine"
+    verify(".")
+
+
+def test_saving_overwrites_nothing_and_can_be_tried_again(tmp_path, monkeypatch):
+    def full(*args):
+        raise PACBayesError("No space left")
+
+    fitted, mine = quick_fit(), own_file(tmp_path / "mine/metrics.json")
+    with pytest.raises(PACBayesError, match=r"metrics\.json"):
+        fitted.save(mine.parent)
+    assert mine.read_text() == "mine"
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr(result, "EXPORTS", {})
+    with monkeypatch.context() as patch, pytest.raises(PACBayesError, match="No space"):
+        patch.setattr(result, "write_json", full)
+        fitted.save("~/run")
+    fitted.save("~/run")
+    assert verify("~/run") == verify(tmp_path / "run")

@@ -91,7 +91,7 @@ def test_a_run_stopped_in_every_stage_ends_with_the_same_certificate(folder, nam
     verify(run)
     expected = folder / "undisturbed" / "certificate.json"
     assert (run / "certificate.json").read_bytes() == expected.read_bytes()
-    assert not (run / "checkpoints").exists()
+    assert not (run / "pacbayes-checkpoints").exists()
     only_the_stopped_epochs_twice = [
         f"{s}{e}" for s in ("prior", "posterior") for e in (0, 1, 1, 2)
     ]
