@@ -4,6 +4,7 @@ test_path: null
 test_fraction: 0.2
 unlabelled_path: null
 label: null
+classes: null
 drop: []
 header: null
 kinds: null

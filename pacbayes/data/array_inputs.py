@@ -71,9 +71,12 @@ def conform(array: np.ndarray, description: dict[str, Any], *, path: Path) -> Te
     integers = converted.dtype.kind != "f"
     sound = (converted == rows if integers else np.isfinite(converted)).reshape(len(rows), -1)
     if not sound.all():
+        fault = f"NaN, infinity or a value that does not fit {converted.dtype}"
+        if integers:
+            fault = "a value that is not a whole number, and training read whole numbers"
         raise PACBayesError(
-            f"Row {sound.all(axis=1).argmin()} of {path} (counting from 0) holds NaN, infinity "
-            f"or a value that does not fit {converted.dtype}. Remove the row or correct the value."
+            f"Row {sound.all(axis=1).argmin()} of {path} (counting from 0) holds {fault}. Remove "
+            "the row or correct the value."
         )
     if description["kind"] == "image":
         converted /= _white(rows, description.get("white", 255), path)

@@ -27,7 +27,7 @@ from pacbayes.errors import PACBayesError
 
 log = logging.getLogger(__name__)
 
-KINDS = ("number", "category", "date")
+KINDS = ("number", "category", "exact_category", "date")
 MAX_CATEGORIES = 100
 
 _LARGEST = 1e37  # The difference of two such inputs is still finite in float32.
@@ -73,8 +73,13 @@ def describe_column(
         raise UnusableColumnError("empty")
     unit = _shared_unit(cells)
     declared, kind = kind is not None, kind or ("number" if unit else _guess_kind(cells))
+    if kind == "exact_category":
+        vocabulary = _vocabulary(cells, str, declared=True)
+        return [{"column": name, "kind": "category", "values": vocabulary, "exact": True}]
     if kind == "category":
-        return [{"column": name, "kind": kind, "values": _vocabulary(cells, declared=declared)}]
+        vocabulary = _vocabulary(cells, value_key, declared=declared)
+        _report_merged(name, cells)
+        return [{"column": name, "kind": kind, "values": vocabulary}]
 
     values = _quantities(prior, column, kind, unit, notation)
     known = values[~np.isnan(values)]
@@ -102,7 +107,7 @@ def encode_columns(
     for index, entry in enumerate(inputs):
         column = positions[entry["column"]]
         if entry["kind"] == "category":
-            encoded[:, index] = _codes(table, column, entry["values"])
+            encoded[:, index] = _codes(table, column, entry)
             continue
         if column not in parsed:
             kind = entry.get("of") or entry["kind"]
@@ -135,8 +140,8 @@ def _guess_kind(cells: np.ndarray) -> str:
     return "category"
 
 
-def _vocabulary(cells: np.ndarray, *, declared: bool) -> list[str]:
-    counts = Counter(value_key(cell) for cell in cells if not is_missing(cell))
+def _vocabulary(cells: np.ndarray, key: Callable[[str], str], *, declared: bool) -> list[str]:
+    counts = Counter(key(cell) for cell in cells if not is_missing(cell))
     if max(counts.values()) == len(cells):
         raise UnusableColumnError("constant")
     # A value seen once teaches nothing that carries over, so it shares code 0 with unseen ones.
@@ -149,6 +154,17 @@ def _vocabulary(cells: np.ndarray, *, declared: bool) -> list[str]:
         if not repeated or len(counts) > max(counts.total() / 2, 10):
             raise UnusableColumnError("an identifier or free text")
     return sorted(sorted(repeated, key=lambda value: (-counts[value], value))[:MAX_CATEGORIES])
+
+
+def _report_merged(name: str, cells: np.ndarray) -> None:
+    first: dict[str, str] = {}
+    for cell in sorted({cell for cell in cells if not is_missing(cell)}):
+        if (twin := first.setdefault(value_key(cell), cell)) != cell:
+            log.warning(
+                f"{twin!r} and {cell!r} are one category of {name!r}. If they differ, declare the "
+                "column an exact_category in data.kinds."
+            )
+            return
 
 
 def _numbers_identify(name: str, values: np.ndarray, file_rows: int) -> bool:
@@ -203,10 +219,11 @@ def _report_misfits(table: Table, column: int, kind: str, values: np.ndarray) ->
     log.warning(f"{first}. Such cells ({len(misfits)} in this column) count as missing.")
 
 
-def _codes(table: Table, column: int, vocabulary: Sequence[str]) -> np.ndarray:
-    known = {value: code for code, value in enumerate(vocabulary, start=1)}
+def _codes(table: Table, column: int, entry: Input) -> np.ndarray:
+    known = {value: code for code, value in enumerate(entry["values"], start=1)}
+    key: Callable[[str], str] = str if entry.get("exact") else value_key
     cells = table.cells[:, column].tolist()
-    codes = _apply(lambda cell: 0 if is_missing(cell) else known.get(value_key(cell), -1), cells)
+    codes = _apply(lambda cell: 0 if is_missing(cell) else known.get(key(cell), -1), cells)
     unseen = np.flatnonzero(codes < 0)
     # A few rare values are to be expected. Many suggest another coding.
     if len(unseen) > len(cells) / 10:

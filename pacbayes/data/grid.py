@@ -140,13 +140,21 @@ def _even_rows(lines: list[str], delimiter: str) -> int:
 
 def _records(path: Path, lines: list[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    start = 0
+    start, doubts = 0, []
     try:
         for number, record in enumerate(reader, start=1):
             if reader.line_num > start + 1:
                 # A stray quote would swallow the rows below it without a word.
                 spanned = lines[start : reader.line_num]
                 list(csv.reader(spanned, delimiter=delimiter, skipinitialspace=True, strict=True))
+                if marks := _swallowed_marks(spanned, delimiter, len(record)):
+                    doubt = (
+                        f"The quotes in lines {start + 1} and {reader.line_num} of {path} make "
+                        "one cell of lines that look like rows. If they are rows, remove the quotes"
+                    )
+                    if marks >= 12:  # Prose seldom has so many delimiters, so evenly spread.
+                        raise PACBayesError(f"{doubt}; if not, save the table as xlsx or Parquet.")
+                    doubts.append(doubt)
             start = reader.line_num
             if not (len(record) == 1 and record[0].startswith("```")):
                 yield number, record
@@ -155,6 +163,15 @@ def _records(path: Path, lines: list[str], delimiter: str) -> Iterator[tuple[int
             f"Line {start + 1} of {path} opens a quote that is not closed properly ({error}). "
             "Close or remove it."
         ) from error
+    if doubts:
+        log.warning(f"{doubts[0]}. There are {len(doubts)} such cell(s).")
+
+
+def _swallowed_marks(lines: list[str], delimiter: str, width: int) -> int:
+    """The delimiters in the lines of one record, if nearly each has those of a whole row."""
+    counts = Counter(line.count(delimiter) for line in lines if line.strip())
+    marks, alike = counts.most_common(1)[0]
+    return marks * alike if marks + 1 >= width and alike >= 0.8 * counts.total() else 0
 
 
 def _read_workbook(path: Path, content: bytes, sheet: str | None) -> Grid:

@@ -19,20 +19,26 @@ log = logging.getLogger(__name__)
 MIN_ROWS = 10
 
 
-def find_classes(labels: Sequence[str], *, source: str) -> tuple[str, ...]:
-    """The class names, each in its commonest spelling, in an order that ignores rows and case."""
+def check_enough(labels: Sequence[str], *, source: str) -> None:
     if len(labels) < MIN_ROWS:
         raise PACBayesError(
             f"Too few rows: {source} gives {len(labels)} with a label, and a certificate needs at "
             f"least {MIN_ROWS}. A useful one takes hundreds."
         )
+
+
+def find_classes(labels: Sequence[str], *, source: str) -> tuple[str, ...]:
+    """The class names, each in its commonest spelling, in an order that ignores rows and case."""
+    check_enough(labels, source=source)
     names: dict[str, str] = {}
     for label, _ in sorted(Counter(labels).items(), key=lambda item: (-item[1], item[0])):
         names.setdefault(_key(label), label)
     if len(names) < 2:
+        spellings = sorted(set(labels))
+        merged = f" ({listing(spellings)} count as one)" if spellings[1:] else ""
         raise PACBayesError(
-            f"There is only one class, {labels[0]!r}, in {source}. A classifier needs rows of at "
-            "least two."
+            f"There is only one class, {labels[0]!r}, in {source}{merged}. A classifier needs rows "
+            "of at least two."
         )
     return tuple(names[key] for key in sorted(names, key=_order))
 
@@ -65,8 +71,11 @@ def encode_labels(
     labels: Sequence[str], classes: Sequence[str], *, place: Callable[[int], str]
 ) -> Tensor:
     """Each label's position in ``classes``. ``place`` says where a row is, for messages."""
-    positions = {_key(name): position for position, name in enumerate(classes)}
-    codes = {label: positions.get(_key(label), -1) for label in dict.fromkeys(labels)}
+    exact = {name: position for position, name in enumerate(classes)}
+    # Declared classes may differ in letter case alone, and must then be spelt exactly.
+    keys = Counter(map(_key, classes))
+    loose = {_key(name): position for name, position in exact.items() if keys[_key(name)] == 1}
+    codes = {label: exact.get(label, loose.get(_key(label), -1)) for label in dict.fromkeys(labels)}
     if unknown := [label for label, code in codes.items() if code < 0]:
         raise PACBayesError(
             f"The label {unknown[0]!r} ({place(labels.index(unknown[0]))}) is not one of the "

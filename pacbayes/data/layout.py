@@ -84,8 +84,11 @@ def find_table(
         raise PACBayesError(f"{grid.path} has a header but no rows of data. Export it again.")
     rows, numbers = [grid.rows[i] for i in body], np.array(grid.numbers)[body]
 
-    limit = len(names) if names else statistics.mode(map(len, rows))
     extents = [_extent(row) for row in rows]
+    if names and max(extents) == len(names) + 1 and _starts_with_row_names(rows):
+        log.warning(f"The header of {grid.path.name} is one short. Each row starts with its name.")
+        names = ("row id", *names)
+    limit = len(names) if names else statistics.mode(map(len, rows))
     if max(extents) > limit:
         index = next(index for index, extent in enumerate(extents) if extent > limit)
         raise PACBayesError(
@@ -171,6 +174,12 @@ def _looks_like_header(grid: Grid, index: int) -> bool:
         f"Row {grid.numbers[index]} of {grid.path} ({listing(first)}) could be column names or "
         "data. Set data.header=true or data.header=false."
     )
+
+
+def _starts_with_row_names(rows: list[Row]) -> bool:
+    """As R's ``write.table`` leaves them: row numbers, with no name above them."""
+    names = {row[0] for row in rows if row[0].isdecimal()}
+    return len(names) == len(rows) and len(set(map(len, rows))) == 1
 
 
 def _is_totals(last: Row, others: list[Row]) -> bool:

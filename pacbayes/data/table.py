@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from pacbayes.data.cells import is_missing, name_key, value_key
+from pacbayes.data.cells import clean, is_missing, name_key, value_key
 from pacbayes.data.columns import (
     KINDS,
     Input,
@@ -21,7 +21,7 @@ from pacbayes.data.columns import (
     find_notation,
 )
 from pacbayes.data.grid import read_grid
-from pacbayes.data.labels import check_discrete, encode_labels, find_classes
+from pacbayes.data.labels import check_discrete, check_enough, encode_labels, find_classes
 from pacbayes.data.layout import Table, find_table, listing
 from pacbayes.data.rows import Rows
 from pacbayes.data.table_inputs import encode_like, read_like
@@ -38,6 +38,7 @@ def load_table(
     *,
     path: str | Path,
     label: str | int,
+    classes: Sequence[str | bool] | None = None,
     test_path: str | Path | None = None,
     test_fraction: float = 0.2,
     drop: Sequence[str | int] = (),
@@ -68,8 +69,9 @@ def load_table(
         )
     target = whole.find(label, option="data.label")
     features = _features(whole, target, drop, kinds or {})
-    table = _labelled(whole, target)
-    classes = _classes(table, target)
+    declared = tuple(dict.fromkeys(clean(str(name)) for name in classes or ()))
+    table = _labelled(whole, target, declared)
+    names = _classes(table, target, declared)
 
     held_out = test_fraction if test_path is None else 0
     train, test = holdout_indices(rows=len(table), fraction=held_out, seed=split_seed)
@@ -85,7 +87,7 @@ def load_table(
     inputs, left_out = _describe_inputs(prior, features, notation, file_rows=len(whole))
 
     positions = {table.names[column]: column for column in features}
-    rows = Rows(encode_columns(table, inputs, positions, notation), _labels(table, target, classes))
+    rows = Rows(encode_columns(table, inputs, positions, notation), _labels(table, target, names))
     layout = {"header": table.has_header, "delimiter": table.delimiter}
     description = describe("table", rows.inputs) | {
         "columns": list(table.names),
@@ -96,8 +98,8 @@ def load_table(
     }
     test_rows = rows.take(test) if len(test) else None
     if test_path is not None:
-        test_rows = _test_rows(Path(test_path).expanduser(), description, classes)
-    return Task(rows.take(train), test_rows, classes, description)
+        test_rows = _test_rows(Path(test_path).expanduser(), description, names)
+    return Task(rows.take(train), test_rows, names, description)
 
 
 def _features(
@@ -119,24 +121,32 @@ def _features(
     return {column: declared.get(column) for column in columns}
 
 
-def _labelled(table: Table, target: int) -> Table:
-    missing = np.array([is_missing(cell) for cell in table.cells[:, target]])
+def _labelled(table: Table, target: int, classes: Sequence[str]) -> Table:
+    cells, known = table.cells[:, target], set(map(value_key, classes))
+    missing = np.array([is_missing(cell) and value_key(cell) not in known for cell in cells])
     if missing.all():
         raise PACBayesError(
             f"Column {table.names[target]!r} of {table.path} holds no labels. Fill it in, or "
             "check data.label."
         )
     if missing.any():
+        words = sorted(set(cells[missing]) - {""})
+        hint = f" {listing(words)} means missing, unless data.classes lists it." if words else ""
         log.warning(
             f"Left out {missing.sum()} row(s) without a label, first at "
-            f"{table.place(int(missing.argmax()), target)}."
+            f"{table.place(int(missing.argmax()), target)}.{hint}"
         )
     return table.take(~missing)
 
 
-def _classes(table: Table, target: int) -> tuple[str, ...]:
+def _classes(table: Table, target: int, declared: tuple[str, ...]) -> tuple[str, ...]:
     source = f"column {table.names[target]!r} of {table.path.name}"
     labels = table.cells[:, target].tolist()
+    if declared:
+        check_enough(labels, source=source)
+        if len(set(labels)) < 2 or len(declared) < 2:
+            raise PACBayesError(f"data.classes and {source} must each hold at least two classes.")
+        return declared
     classes = find_classes(labels, source=source)
     check_discrete(classes, rows=len(table), source=source)
     counts = Counter(map(value_key, labels))
@@ -189,5 +199,5 @@ def _test_rows(path: Path, description: dict[str, Any], classes: Sequence[str]) 
             "data.unlabelled_path and not as data.test_path."
         )
     target = keys.index(name_key(label))
-    table = _labelled(table, target)
+    table = _labelled(table, target, classes)
     return Rows(encode_like(table, description), _labels(table, target, classes))

@@ -89,7 +89,7 @@ def test_arrays_that_do_not_fit_are_refused(tmp_path):
     (tmp_path / "x.csv").write_text("1,2\n")
     for path, description, message in [
         (tmp_path / "x.npy", DIGITS, "from 0 to 16"),
-        (tmp_path / "x.npy", tokens, "does not fit int64"),
+        (tmp_path / "x.npy", tokens, "not a whole number"),
         (tmp_path, tokens, "an image or a folder"),
         (tmp_path / "x.csv", DIGITS, "not in a format"),
         (tmp_path / "y.npy", DIGITS, "does not exist"),

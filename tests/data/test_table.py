@@ -14,7 +14,7 @@ from pacbayes.data.table import load_table
 from pacbayes.errors import PACBayesError
 from pacbayes.partition import holdout_indices, split_indices
 
-ROWS = 100
+ROWS, QUOTE = 100, '"'
 HEADER = ["id", "mass", "town", "seen", "note", "sold"]
 
 
@@ -218,6 +218,13 @@ REFUSALS = {
     "no rows of data": (text([]), {}),
     "Row 102 .* has 7 cells": (text() + "1,2,3,4,5,6,7\n", {}),
     "Line 3 .* opens a quote": (text().replace('item 1",', "item 1,"), {}),
+    "quotes in lines 3 and 8 .* look like rows": (
+        "x,y,note,sold\n" + "".join(f"{n},1,{QUOTE * (n in (1, 6))},{n % 2}\n" for n in range(40)),
+        {},
+    ),
+    "'AA', 'aa' count as one": (text(edited(5, {"yes": "AA", "no": "aa"}.get)), {}),
+    "'no' .* is not one of": (text(), {"classes": ["yes", "maybe"]}),
+    "at least two classes": (text(), {"classes": ["yes"]}),
     "both called 'Mass'": (text(header=["id", "mass", "Mass", "seen", "note", "sold"]), {}),
     "not text": (bytes(range(256)) * 9, {}),
     "not an xlsx": (b"PK\x03\x04 cut short", {}),
@@ -266,3 +273,44 @@ def test_adult(tables):
     task = load(tables / "adult-train.csv", label=-1, test_path=tables / "adult-test.csv")
     assert (task.classes, task.train.inputs.shape) == (("<=50K", ">50K"), (32561, 14))
     assert (len(task.test), task.test.labels.sum()) == (16281, 3846)
+
+
+def test_a_cell_of_several_lines_is_one_cell(save, clean, caplog):
+    task = load(save(text(edited(4, lambda cell: f"{cell}\nand more, on another line"))))
+    assert task.train.digest() == clean.train.digest()
+    assert "quotes" not in caplog.text
+
+
+def test_quotes_that_may_join_two_short_rows_are_reported(save, caplog):
+    lines = [f"{n % 7},{QUOTE * (n in (1, 2))},{n % 2}\n" for n in range(40)]
+    load(save("x,note,sold\n" + "".join(lines)))
+    assert "The quotes in lines 3 and 4" in caplog.text
+
+
+def test_row_numbers_without_a_name_are_no_input(save, clean, caplog):
+    rows = [[str(number), *row] for number, row in enumerate(sample(), 1)]
+    assert load(save(text(rows))).train.digest() == clean.train.digest()
+    assert "one short" in caplog.text
+
+
+@pytest.mark.parametrize(("no", "yes"), [("EU", "NA"), ("Aa", "AA"), ("0", "1")])
+def test_declared_classes_are_kept_as_they_are_spelt(save, clean, no, yes):
+    path = save(text(edited(5, {"no": no, "yes": yes}.get)))
+    task = load(path, classes=[no, yes])
+    assert (task.classes, task.train.digest()) == ((no, yes), clean.train.digest())
+    assert len(load(path, classes=[no, yes], test_path=path).test) == ROWS
+
+
+def test_a_label_that_reads_as_missing_is_quoted(save, caplog):
+    load(save(text(edited(2, lambda cell: cell.replace("Bern", "NA")))), label="town")
+    assert "'NA' means missing, unless data.classes lists it" in caplog.text
+
+
+def test_categories_that_differ_in_case_can_be_kept_apart(save, caplog):
+    path = save(text(edited(2, {"Bern": "AA", "Genève": "Aa", "Zürich": "b"}.get)))
+    load(path)
+    assert "'AA' and 'Aa' are one category of 'town'" in caplog.text
+    task = load(path, kinds={"town": "exact_category"}, test_fraction=0)
+    assert task.description["inputs"][-1]["values"] == ["AA", "Aa", "b"]
+    assert task.train.inputs[:, -1].unique().tolist() == [1, 2, 3]
+    assert torch.equal(read_inputs(path, task.description)[0], task.train.inputs)
