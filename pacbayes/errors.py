@@ -1,5 +1,27 @@
 """The one exception that users are meant to see."""
 
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_LIBRARIES = ("site-packages", "<frozen", "importlib", str(Path(__file__).parent))
+
 
 class PACBayesError(ValueError):
     """Bad input or a broken assumption. The message gives the cause and the way out."""
+
+
+@contextmanager
+def users_code(fault: str) -> Iterator[None]:
+    """Report whatever a user's own code raises on one line, with the place in their file."""
+    try:
+        yield
+    except PACBayesError:
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)[2:]
+        own = [f for f in frames if not any(part in f.filename for part in _LIBRARIES)]
+        place = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
+        reason = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
+        raise PACBayesError(f"{fault}{place} ({reason}).") from error

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 from pacbayes.bounds.theorems import Theorem
@@ -49,6 +50,11 @@ def fit(
 
     Datasets yield ``(x, integer label)``. docs/python.md describes each argument.
     """
+    if not isinstance(posterior, PosteriorSettings | None):
+        raise PACBayesError(f"posterior={posterior!r} must be a pb.PosteriorSettings(…).")
+    for name, value in (("seed", seed), ("split_seed", split_seed)):
+        if not isinstance(value, Integral):
+            raise PACBayesError(f"{name}={value!r} must be a whole number.")
     plan = Plan(
         prior=prior if isinstance(prior, PriorSettings) else PriorSettings(kind=prior),
         posterior=posterior or PosteriorSettings(),

@@ -5,6 +5,7 @@ import zipfile
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import TensorDataset
 
 import pacbayes as pb
 from pacbayes.models.standard import cnn
@@ -88,3 +89,30 @@ def test_a_network_that_cannot_be_exported_keeps_its_certificate(tmp_path, caplo
     assert "predictor.pt2 was not written" in caplog.text
     assert not list(tmp_path.glob("*.pt2"))
     assert torch.equal(pb.load(tmp_path, make).predict(TEST), result.predict(TEST))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"posterior": {"epochs": 1}}, "PosteriorSettings"),
+        ({"seed": None}, "seed=None"),
+        ({"augment": True}, "augment must map"),
+        ({"augment": lambda x, y: (x, y)}, "augment must map"),
+        ({"train": blobs().tensors}, "TensorDataset"),
+        ({"make_network": lambda sizes: None}, "Building the network failed.*sizes"),
+    ],
+)
+def test_bad_arguments_are_refused_by_name(options, cause):
+    with pytest.raises(pb.PACBayesError, match=cause):
+        quick_fit(**options)
+
+
+def test_an_augmentation_may_return_an_array():
+    with_array = quick_fit(augment=lambda x: x.double().numpy())
+    assert with_array.certificate == quick_fit().certificate
+
+
+def test_test_labels_that_the_network_cannot_give_are_reported(caplog):
+    x, y = TEST.tensors
+    assert quick_fit(test=TensorDataset(x, y + 2)).metrics["test_error"]["draw"] == 1
+    assert "100 test row(s) have a label beyond the network's 2 classes" in caplog.text

@@ -12,6 +12,7 @@ def verify(options: Namespace) -> None:
     from pacbayes import certificate
     from pacbayes.reporting.wording import headline
 
+    _refuse_sweep(options.run)
     outcome = certificate.verify(options.run)
     if options.recount:
         from pacbayes.cli.runs import run_factory, run_task
@@ -41,6 +42,7 @@ def verify(options: Namespace) -> None:
 def predict(options: Namespace) -> None:
     from pacbayes.cli import predict as command
 
+    _refuse_sweep(options.run)
     command.predict(options)
 
 
@@ -53,6 +55,7 @@ def report(options: Namespace) -> None:
 def compare(options: Namespace) -> None:
     from pacbayes.cli import compare as command
 
+    _refuse_sweep(options.run)
     command.compare(options)
 
 
@@ -69,3 +72,11 @@ def study(options: Namespace) -> None:
             )
     arguments = vars(parser.parse_args(options.flags))
     print(module.run(arguments.pop("out"), **arguments))
+
+
+def _refuse_sweep(folder: Path) -> None:
+    from pacbayes.reporting.sweeps import SWEEP_FILE, read_sweep
+
+    if (folder / SWEEP_FILE).exists():
+        best = read_sweep(folder).best().folder
+        raise PACBayesError(f"{folder} is a sweep. Name one of its runs; the best is {best}.")

@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from pacbayes.cli.calls import checked_arguments
-from pacbayes.errors import PACBayesError
+from pacbayes.errors import PACBayesError, users_code
 from pacbayes.models import standard
 from pacbayes.models.pretrained import load_weights, timm_classifier
 from pacbayes.models.scattering import scattering_classifier
@@ -67,10 +67,8 @@ def import_factory(path: str) -> Callable[..., nn.Module]:
         raise PACBayesError(f"The factory {path!r} must be written module.Name, as in mynet.Net.")
     if str(Path.cwd()) not in sys.path:
         sys.path.insert(0, str(Path.cwd()))
-    try:
+    with users_code(f"The factory {path} cannot be imported"):
         return getattr(import_module(module), name)
-    except (ImportError, AttributeError, SyntaxError) as error:
-        raise PACBayesError(f"The factory {path} cannot be imported: {error}.") from error
 
 
 def custom_network(
@@ -96,7 +94,7 @@ def custom_network(
     except TypeError as error:
         raise PACBayesError(
             f"model.factory={factory} cannot be called: {error}. Give its arguments as "
-            "+model.args.NAME=VALUE."
+            "model.args.NAME=VALUE."
         ) from error
     network = make(**arguments)
     if not isinstance(network, nn.Module):

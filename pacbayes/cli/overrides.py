@@ -1,9 +1,14 @@
 """Making Hydra's command line take ordinary text, and its errors fit on a line."""
 
 import re
+from collections import defaultdict
 
+import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
+
+from pacbayes.cli.composer import CONF
+from pacbayes.settings import unknown_key
 
 TEXT_KEY = re.compile(
     r"\+*(data\.(root|\w*path|label|sheet)|model\.weights|prior\.statement|prior_cache"
@@ -14,6 +19,8 @@ TEXT_KEY = re.compile(
 def quoted(argument: str, *, sweeping: bool) -> str:
     """Quote a path or a name, such as ``données (1).csv``, that Hydra's grammar would misread."""
     key, _, value = argument.partition("=")
+    if key.startswith("model.args."):  # The user's own names, which no config file lists.
+        return f"++{argument}"
     if not TEXT_KEY.fullmatch(key):
         return argument
     try:
@@ -36,7 +43,10 @@ def assignment(key: str, value: str) -> str:
 def one_line(error: BaseException) -> str:
     text = str(error).strip() or str(error.__cause__ or "").strip()
     if unknown := re.match(r"Could not override '([^']+)'\.\s+To append", text):
-        return f"{unknown[1]} is not a setting. `pacbayes train --help` lists them."
+        return _not_a_setting(unknown[1])
+    if re.search(r"Error parsing override|LexerNoViableAlt|(mismatched|extraneous) input", text):
+        hint = """Quote text with brackets or signs, as in "data.drop=['Cost (EUR)']"."""
+        return f"{' '.join(text.partition('See https')[0].split()[:20])}. {hint}"
     if plugin := re.search(
         r"Could not (?:find|load) 'hydra/\w+/(optuna|joblib|submitit|ray)", text
     ):
@@ -44,3 +54,29 @@ def one_line(error: BaseException) -> str:
         return f"Hydra's {extra} plugin is not installed. Run: pip install '.[{extra}]'"
     text = re.split(r"Config search path|See https|\n\s+full_key", text)[0]
     return " ".join(text.replace("\n\t", " ").split())
+
+
+def _not_a_setting(key: str) -> str:
+    """Name the choices that do have ``key``, or else the nearest key."""
+    group, _, name = key.partition(".")
+    if not name:
+        return str(
+            unknown_key(key, [*_settings(), *(p.name for p in CONF.iterdir() if p.is_dir())])
+        )
+    owners = defaultdict(list)
+    for path in sorted((CONF / group).glob("*.yaml")):
+        for setting in yaml.safe_load(path.read_text(encoding="utf-8")):
+            owners[setting].append(path.stem)
+    if name in owners:
+        choices = " or ".join(f"{group}={choice}" for choice in owners[name])
+        return f"{key} is not a setting of every {group} chosen here. It needs {choices}."
+    section = _settings().get(group)
+    known = owners or (section if isinstance(section, dict) else ())
+    if not known or "." in name or group in ("trainer", "hydra"):
+        return f"{key} is not a setting. `pacbayes train --help` lists them; +{key}=… adds one."
+    return str(unknown_key(name, known, prefix=f"{group}."))
+
+
+def _settings() -> dict[str, object]:
+    settings = yaml.safe_load((CONF / "config.yaml").read_text(encoding="utf-8"))
+    return {key: value for key, value in settings.items() if key != "defaults"}

@@ -12,10 +12,14 @@ from pacbayes.reporting.tables import csv_text
 from pacbayes.reporting.wording import PREDICTORS, guarantee, headline
 from pacbayes.result import load
 
+OTHER_FORMATS = (".xlsx", ".xls", ".parquet", ".json", ".tsv", ".npy", ".npz")
+
 
 def predict(options: Namespace) -> None:
     if options.output and options.output.exists():
         raise PACBayesError(f"{options.output} exists. Choose another name, or delete it first.")
+    if options.output and options.output.suffix.lower() in OTHER_FORMATS:
+        raise PACBayesError(f"The output is CSV, so name it {options.output.with_suffix('.csv')}.")
     verify(options.run)  # Before inputs.json is trusted to describe the network.
     result = load(options.run, run_factory(options.run, options.factory))
     inputs, names = read_inputs(options.input, dict(result.inputs))

@@ -17,6 +17,8 @@ def as_rows(dataset: Any) -> Rows:
     if isinstance(dataset, Rows):
         return dataset
     _check_indexable(dataset)
+    if isinstance(dataset, tuple) and all(isinstance(p, Tensor | np.ndarray) for p in dataset):
+        raise PACBayesError("Pass inputs and labels as TensorDataset(x, y), not as a tuple.")
     if type(dataset) is TensorDataset and len(dataset.tensors) == 2:
         return Rows(_as_input(dataset.tensors[0]), _as_labels(dataset.tensors[1]))
     first = _pair(dataset, 0)[0]
@@ -86,8 +88,8 @@ def _pair(dataset: Any, index: int) -> tuple[Tensor, Tensor]:
         return _as_input(x), torch.as_tensor(label).reshape(())
     except (TypeError, ValueError, RuntimeError) as error:
         raise PACBayesError(
-            f"Row {index} is not a pair of a tensor and one integer label ({error}). Images need "
-            "a transform such as ToTensor()."
+            f"Row {index} is not a pair of a tensor and one integer label ({error}). The Dataset "
+            "must yield (x, label), with several inputs joined in x. Images need ToTensor()."
         ) from error
 
 

@@ -55,7 +55,7 @@ def check_like(inputs: Inputs, example: Tensor, name: str) -> None:
         f"{x.dtype} rows of shape {tuple(x.shape[1:])}" for x in (inputs[:1], example[:1])
     )
     if got != wanted:
-        raise PACBayesError(f"Training had {wanted}, but the {name} inputs are {got}.")
+        raise PACBayesError(f"Training had {wanted}, but the {name} batch holds {got}.")
     check_finite(inputs, name)
 
 

@@ -1,5 +1,6 @@
 """The certifier: it counts errors and recomputes KL, outside any Trainer."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -34,6 +35,8 @@ from pacbayes.priors.posterior import Gaussians, Posterior
 from pacbayes.priors.prior import Prior, as_arrays
 from pacbayes.runtime import QUIET, Runtime, Stopwatch, full_precision, gather
 from pacbayes.settings import CertificateSettings
+
+log = logging.getLogger(__name__)
 
 Evidence = Iterator[tuple[Predictor, ClaimTheorem, dict[str, float]]]
 PROBE_ROWS, PROBE_BATCHES = 15, 4
@@ -95,7 +98,9 @@ class Certifier:
             raise PACBayesError("The ranks hold different weights or rows. Give them the same.")
         self.sampler = Sampler(prior.stages, gaussians, runtime.device)
         self.features = self._features(split.bound_rows)
-        self.draw_errors = int((predictions(self._checked_logits()) != self.features.labels).sum())
+        logits = self._checked_logits()
+        self.draw_errors = int((predictions(logits) != self.features.labels).sum())
+        self.classes = logits.shape[1]
 
     def certify(
         self,
@@ -121,6 +126,11 @@ class Certifier:
             )
             basis = replace(basis, histogram=self.histogram(trials))
         test, unlabelled = self._unseen(test, unlabelled)
+        if test is not None and (beyond := int((test.labels >= self.classes).sum())):
+            log.warning(
+                f"{beyond} test row(s) have a label beyond the network's {self.classes} classes, "
+                "and count as errors."
+            )
         claims = tuple(basis.claim(*evidence) for evidence in self.evidence(test, unlabelled))
         prior.check_seal()
         return Certificate(

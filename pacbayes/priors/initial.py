@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from pacbayes.errors import PACBayesError
+from pacbayes.errors import PACBayesError, users_code
 from pacbayes.nn.conversion import eval_copy, is_constant, make_plain, tensors
 from pacbayes.runtime import seeded
 
@@ -23,7 +23,8 @@ def build(
             'on other rows than these, pass lambda: network with prior="pretrained".'
         )
     with seeded("network", seed):
-        network = make_network()
+        with users_code("Building the network failed"):
+            network = make_network()
         if not isinstance(network, nn.Module):
             raise PACBayesError(f"The factory returned {type(network).__name__}, not an nn.Module.")
         if isinstance(network, torch.jit.ScriptModule):
@@ -32,7 +33,7 @@ def build(
             )
         if any(map(is_lazy, tensors(network).values())):
             network.eval()
-            with torch.no_grad():
+            with torch.no_grad(), users_code("Sizing the lazy layers failed"):
                 network(example.clone())
         try:
             network = eval_copy(network)
@@ -40,6 +41,9 @@ def build(
             reason = str(error).partition("\n")[0]
             raise PACBayesError(f"The network cannot be copied: {reason}") from error
         network, declared = make_plain(network.to("cpu").float())
+    for module in network.modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            module.sparse = False  # The same function, with gradients that our optimisers take.
     network.eval()
     return network, declared
 

@@ -58,8 +58,9 @@ def learn_prior(
     if statement is None and (trained := trained_tensors(make_network, example, seed=seed)):
         problems.append(
             f"{', '.join(trained[:3])} came out the same under two seeds, so they may have been "
-            'trained on these rows (if they never saw them, declare prior="pretrained", or give '
-            "prior.statement)"
+            "trained on these rows (if they never saw them, say so in prior.statement, or declare "
+            'prior="pretrained" to freeze all but the head; if the factory calls manual_seed, '
+            "remove that)"
         )
     classes = int(torch.cat([split.prior_rows.labels, split.bound_rows.labels]).max()) + 1
     refuse(problems + find_problems(jittered(network, names), names, probe, classes=classes))

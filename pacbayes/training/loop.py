@@ -150,8 +150,8 @@ def check_trainer_settings(settings: Mapping[str, Any]) -> None:
     own = {*FIXED_TRAINER_SETTINGS, "self", "plugins", "enable_checkpointing", "max_epochs"}
     known = set(inspect.signature(pl.Trainer.__init__).parameters) - own
     for key in settings:
-        if key == "max_epochs":
-            raise PACBayesError("Set prior.epochs and posterior.epochs, not trainer.max_epochs.")
+        if key in ("max_epochs", "max_epoch", "epochs"):
+            raise PACBayesError(f"Set prior.epochs and posterior.epochs, not trainer.{key}.")
         if key not in known:
             raise unknown_key(key, known, prefix="trainer.")
     for key in ("devices", "num_nodes"):

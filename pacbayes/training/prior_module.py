@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from pacbayes.data.rows import Rows, chunks
+from pacbayes.errors import users_code
 from pacbayes.nn.conversion import load_tensors, tensors
 from pacbayes.settings import PriorSettings
 from pacbayes.training.loop import Batch, StageModule
@@ -65,13 +66,20 @@ class PriorModule(StageModule):
 
     def training_step(self, batch: Batch, index: int) -> Tensor:
         with torch.no_grad():
-            inputs = self.stem(self.augment(batch.inputs) if self.augment else batch.inputs)
+            inputs = self.stem(self._augmented(batch.inputs))
         logits = self.network(inputs)
         if isinstance(logits, tuple | list):  # Auxiliary outputs, which eval mode leaves out.
             logits = logits[0]
         loss = F.cross_entropy(logits, batch.labels, label_smoothing=self.settings.label_smoothing)
         self.record(loss=loss)
         return loss
+
+    def _augmented(self, inputs: Tensor) -> Tensor:
+        if self.augment is None:
+            return inputs
+        with users_code("augment must map a batch of inputs to a batch of inputs, but failed"):
+            changed = torch.as_tensor(self.augment(inputs), device=inputs.device)
+        return changed.float() if changed.is_floating_point() else changed
 
     @torch.no_grad()
     def end_of_epoch(self, averages: Mapping[str, float]) -> dict[str, float]:

@@ -47,7 +47,9 @@ def test_a_sweep_is_not_resumed_on_other_data(cli):
     assert (done.returncode, "Best run" in done.stdout) == (1, False)
     assert "data has changed" in done.stderr
     write_rows(0)
-    assert "Best run" in cli(*SWEEP).stdout
+    best = cli(*SWEEP).stdout.partition("Best run: ")[2].strip()
+    assert f"the best is sweep/{Path(best).name}" in cli("verify", "sweep").stderr
+    assert "name it out.csv" in cli("predict", best, "rows.npz", "-o", "out.xlsx").stderr
 
 
 def test_a_sweep_over_two_samples_names_no_best(cli, monkeypatch):

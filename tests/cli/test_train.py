@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -71,7 +72,14 @@ def test_a_vacuous_bound_is_called_vacuous(cli):
         ("prior.std=1e-40", "prior.std"),
         ("prior.lr=1e30", "prior diverged"),
         ("posterior.lr=1e15", "posterior diverged"),
-        ("prior.fracton=0.2", "prior.fracton"),
+        ("prior.fracton=0.2", "prior.fracton is not a setting. Did you mean prior.fraction"),
+        ("posterior.epoch=1", "Did you mean posterior.epochs"),
+        ("sed=1", "Did you mean seed"),
+        ("data.label=y", "It needs data=table"),
+        ("-m prior=split,random", "It needs prior=pretrained or prior=split"),
+        ("+trainer.max_epoch=1", "Set prior.epochs"),
+        ("trainer.max_steps=1", "+trainer.max_steps"),
+        ("data=table data.drop=[Cost(EUR)]", "Quote text"),
         ("+prior.fracton=0.2", "Did you mean prior.fraction"),
         ("+typo=1", "typo is not a setting"),
         ("+model.widht=1", "Did you mean model.width"),
@@ -88,12 +96,26 @@ def test_a_vacuous_bound_is_called_vacuous(cli):
     ],
 )
 def test_bad_input_gets_one_line_and_no_certificate(cli, overrides, cause):
-    done = cli("train", *QUICK, *overrides.split(), "hydra.run.dir=run")
+    done = cli("train", *QUICK, *overrides.split(), "hydra.run.dir=run", "hydra.sweep.dir=run")
     (line,) = (line for line in done.stderr.splitlines() if "%" not in line)
     assert done.returncode == 1
     assert line.startswith("error: ")
     assert cause in line
     assert not Path("run/certificate.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "cause"),
+    [
+        ("typo", "Net = nothing", r"cannot be imported at .*typo\.py:2 \(NameError"),
+        ("wide", "def Net(width): return nn.Linear(64, width)", r"at .*wide\.py:2 \(TypeError"),
+    ],
+)
+def test_a_fault_in_a_custom_model_gets_one_line_with_its_place(cli, name, source, cause):
+    Path(f"{name}.py").write_text(f"from torch import nn\n{source}")
+    done = cli("train", "model=custom", f"model.factory={name}.Net", "model.args.width=big")
+    (line,) = done.stderr.splitlines()
+    assert re.search(cause, line)
 
 
 def test_every_recipe_composes_at_the_published_delta(cli):

@@ -1,5 +1,7 @@
 """Networks as people really write them: each is certified as it is, or refused with the cause."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -122,6 +124,16 @@ def test_ordinary_habits_are_certified(make, tmp_path):
     rows = pb.Split(blobs()).bound_rows
     errors = (pb.load(tmp_path, make).network()(rows.inputs).argmax(1) != rows.labels).sum()
     assert errors == result.certificate.claim("draw", "disintegrated").evidence["errors"]
+
+
+def test_sparse_embeddings_are_certified_as_dense_ones():
+    x, y = blobs().tensors
+    tokens = TensorDataset((x > 0).long() + 2 * torch.arange(4), y)
+    sparse, dense = (
+        quick_fit(partial(nn.EmbeddingBag, 8, 2, sparse=flag), tokens, trials=20)
+        for flag in (True, False)
+    )
+    assert sparse.certificate == dense.certificate
 
 
 @pytest.mark.parametrize("other", [nn.Tanh, nn.ReLU, nn.Hardtanh])
