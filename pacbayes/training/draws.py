@@ -44,19 +44,20 @@ class _DrawWithKL(torch.autograd.Function):
     def forward(
         ctx: Any, shift: Tensor, log_ratio: Tensor, noise: Tensor, mean: Tensor, std: float
     ) -> tuple[Tensor, Tensor]:
-        excess = log_ratio.exp().sub_(1)
-        noise = torch.addcmul(noise, noise, excess)
-        ctx.std, ctx.tensors = std, (shift, excess, noise)
+        ratio = log_ratio.exp()
+        excess = ratio - 1
+        ctx.std, ctx.tensors = std, (shift, noise, ratio, excess)
         u, e = shift.view(-1), excess.view(-1)
-        kl = (u @ u + e @ e) / 2 + (excess.sum() - log_ratio.sum())
-        return torch.add(mean, shift, alpha=std).add_(noise, alpha=std), kl.clamp(min=0)
+        kl = (excess.sum() - log_ratio.sum()).add_(e @ e + u @ u, alpha=0.5).relu_()
+        return torch.add(mean, shift, alpha=std).addcmul_(noise, ratio, value=std), kl
 
     @staticmethod
     def backward(ctx: Any, by_draw: Tensor, by_kl: Tensor) -> tuple[Tensor | None, ...]:
         # The gradients are written over the forward pass's own tensors, which are still in cache.
-        shift, excess, noise = ctx.__dict__.pop("tensors")
-        weight = float(by_kl)
-        spread = excess.addcmul_(excess, excess, value=0.5).mul_(2 * weight)
-        spread.addcmul_(by_draw, noise, value=ctx.std)
-        centre = torch.mul(shift, weight, out=noise).add_(by_draw, alpha=ctx.std)
+        shift, noise, ratio, scratch = ctx.__dict__.pop("tensors")
+        weight = float(by_kl) or 1e-15
+        # weight·(ratio² − 1) + std·by_draw·noise·ratio, in two passes.
+        torch.addcmul(ratio, by_draw, noise, value=ctx.std / weight, out=scratch)
+        spread = torch.addcmul(-by_kl, scratch, ratio, value=weight, out=ratio)
+        centre = torch.mul(shift, by_kl, out=scratch).add_(by_draw, alpha=ctx.std)
         return centre, spread, None, None, None

@@ -5,14 +5,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.optimize import brentq
 from torch import Tensor
 from torch.nn import functional as F
 
-from pacbayes.bounds.binomial import binary_kl_inverse
+from pacbayes.bounds.binomial import binary_kl
 from pacbayes.bounds.theorems import maurer_nats
 from pacbayes.settings import Objective
 
-_NODES, _WEIGHTS = (torch.tensor(a).float() for a in np.polynomial.hermite_e.hermegauss(12))
+_NODES, _WEIGHTS = torch.tensor(np.array(np.polynomial.hermite_e.hermegauss(12))).float()[..., None]
+_WEIGHTS = _WEIGHTS / _WEIGHTS.sum()
 
 
 def clamped_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
@@ -37,14 +39,22 @@ def smooth_zero_one(mean: Tensor, std: Tensor, labels: Tensor) -> Tensor:
     Given the true class's logit, the rivals stay below it independently. That logit is then
     integrated out by Gauss-Hermite quadrature.
     """
-    mean, std, own = mean.float(), std.float(), labels[:, None]
-    true = mean.gather(1, own) + std.gather(1, own) * _NODES.to(mean.device)
+    # Rows go last, since only the last dimension is vectorised and classes are often few.
+    mean, std, own = mean.float().T.contiguous(), std.float().T.contiguous(), labels[None]
+    true = torch.addcmul(mean.gather(0, own), std.gather(0, own), _NODES.to(mean.device))
+    scale = std.reciprocal()
+    offset = (-mean * scale).scatter(0, own, math.inf)  # The true class is no rival of its own.
     # Clamped so that no denormal number, which is slow, comes out of the tails.
-    gaps = ((true[:, :, None] - mean[:, None]) / std[:, None]).clamp(-5, 6)
-    below = torch.special.ndtr(gaps).log()
-    is_own = F.one_hot(labels, mean.shape[1]).bool()[:, None]
-    wrong = -below.masked_fill(is_own, 0).sum(dim=2).clamp(min=-40).expm1()
-    return (wrong * (_WEIGHTS / _WEIGHTS.sum()).to(mean.device)).sum(dim=1).mean()
+    gaps = F.hardtanh(torch.addcmul(offset[:, None], true, scale[:, None]), -5, 6)
+    wrong = -torch.special.ndtr(gaps).log().sum(dim=0).clamp(min=-40).expm1()
+    return (_WEIGHTS.to(mean.device) * wrong).sum(dim=0).mean()
+
+
+def _quick_kl_inverse(q: float, c: float) -> float:
+    """A quarter of the work of the certificate's bisection, but on either side of the root."""
+    if binary_kl(q, top := 1 - 1e-12) <= c:
+        return 1.0
+    return brentq(lambda p: math.sqrt(binary_kl(q, p)) - math.sqrt(c), q, top)
 
 
 class _KLInverse(torch.autograd.Function):
@@ -53,7 +63,7 @@ class _KLInverse(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, risk: Tensor, complexity: Tensor) -> Tensor:
         q = min(max(float(risk), 1e-6), 1 - 1e-4)
-        p = binary_kl_inverse(q, float(complexity))
+        p = _quick_kl_inverse(q, float(complexity))
         # Held short of 1, where both slopes vanish and training could never recover.
         inner = min(p, 1 - (1 - q) / 100)
         by_complexity = inner * (1 - inner) / (inner - q)

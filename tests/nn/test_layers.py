@@ -51,13 +51,14 @@ def test_a_draw_is_the_mean_plus_scaled_noise(case):
     torch.testing.assert_close(weight.variance, weight.std**2)
 
 
-def test_the_fused_training_draw_matches_autograd(case):
+@pytest.mark.parametrize("share", [3, 1e-6, 0])
+def test_the_fused_training_draw_matches_autograd(case, share):
     weight = case[0].weight
     noise = torch.randn_like(weight.shift)
     q, p = Normal(weight.mean, weight.std), Normal(weight.prior_mean, weight.prior_std)
     pairs = draw_with_kl(weight, noise), (q.loc + q.scale * noise, kl_divergence(q, p).sum())
     torch.testing.assert_close(*pairs)
-    losses = (draw.sin().sum() + 3 * kl for draw, kl in pairs)
+    losses = (draw.sin().sum() + share * kl for draw, kl in pairs)
     torch.testing.assert_close(*(torch.autograd.grad(x, [*weight.parameters()]) for x in losses))
 
 
