@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from pacbayes.bounds.theorems import Theorem
@@ -25,21 +24,19 @@ from pacbayes.data.rows import Inputs, Rows, inputs_digest
 from pacbayes.data.split import Split
 from pacbayes.digests import arrays_digest
 from pacbayes.errors import PACBayesError
+from pacbayes.evaluation.independence import checked_logits
 from pacbayes.evaluation.noise import Noise
 from pacbayes.evaluation.sampler import Sampler
 from pacbayes.evaluation.trials import choose_trials, count_disagreements, run_trials
-from pacbayes.nn.checks import find_problems, predictions, refuse
-from pacbayes.nn.conversion import eval_copy
-from pacbayes.nn.probes import same_logits
+from pacbayes.nn.checks import predictions
 from pacbayes.priors.posterior import Gaussians, Posterior
 from pacbayes.priors.prior import Prior, as_arrays
-from pacbayes.runtime import QUIET, Runtime, Stopwatch, full_precision, gather
+from pacbayes.runtime import QUIET, Runtime, Stopwatch, gather
 from pacbayes.settings import CertificateSettings
 
 log = logging.getLogger(__name__)
 
 Evidence = Iterator[tuple[Predictor, ClaimTheorem, dict[str, float]]]
-PROBE_ROWS, PROBE_BATCHES = 15, 4
 
 
 def certify(
@@ -98,7 +95,9 @@ class Certifier:
             raise PACBayesError("The ranks hold different weights or rows. Give them the same.")
         self.sampler = Sampler(prior.stages, gaussians, runtime.device)
         self.features = self._features(split.bound_rows)
-        logits = self._checked_logits()
+        logits = checked_logits(
+            prior.network, self.draw, self.sampler, split.bound_rows.inputs, self.features
+        )
         self.draw_errors = int((predictions(logits) != self.features.labels).sum())
         self.classes = logits.shape[1]
 
@@ -203,27 +202,6 @@ class Certifier:
 
     def _errors(self, weights: Mapping[str, Tensor], features: Rows) -> int:
         return int((self.sampler.fixed(weights, features.inputs) != features.labels).sum())
-
-    def _checked_logits(self) -> Tensor:
-        """The drawn network's logits on the bound rows, if each depends on its own row alone."""
-        inputs, network = self.split.bound_rows.inputs, eval_copy(self.prior.network, self.draw)
-        classes = int(self.features.labels.max()) + 1
-        refuse(find_problems(network, list(self.draw), inputs[:PROBE_ROWS], classes=classes))
-        logits = self.sampler.logits(self.draw, self.features.inputs).cpu()
-        # Those were scored in stages and large batches, by copies that have now met every row.
-        order = torch.randperm(len(inputs), generator=torch.Generator().manual_seed(0))
-        batches = order.split(PROBE_ROWS)[:PROBE_BATCHES]
-        with full_precision():
-            afresh = torch.cat([eval_copy(network)(inputs[index]) for index in batches])
-        if not same_logits(logits[torch.cat(batches)], afresh):
-            refuse(
-                [
-                    "a row gets other logits among all the bound rows than among a few, so it "
-                    "mixes the rows of large batches, remembers earlier rows, or computes "
-                    "something else when its layers run one by one"
-                ]
-            )
-        return logits
 
     def _unseen(
         self, test: Rows | None, unlabelled: Inputs | None

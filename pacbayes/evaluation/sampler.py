@@ -1,6 +1,6 @@
 """Putting draws into the prior's frozen network. This shares no code with training's layers."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -78,10 +78,17 @@ class Sampler:
         return int((first - second < 1e-4 * logits.abs().amax(dim=1)).sum())
 
     def logits(self, weights: Mapping[str, Tensor], features: Inputs) -> Tensor:
+        return self._logits(weights, chunks(features))
+
+    def batch_logits(self, weights: Mapping[str, Tensor], features: Tensor) -> Tensor:
+        """The same from one batch, however large, as in a trial."""
+        return self._logits(weights, [features])
+
+    def _logits(self, weights: Mapping[str, Tensor], batches: Iterable[Tensor]) -> Tensor:
         with full_precision():
             for name, local in self.names.items():
                 self.body.get_parameter(local).copy_(weights[name].float())
-            return torch.cat([self.body(x.to(self.device, copy=True)) for x in chunks(features)])
+            return torch.cat([self.body(x.to(self.device, copy=True)) for x in batches])
 
     def _moments(self, index: int, x: Tensor) -> tuple[Tensor, Tensor]:
         weight, bias = f"{index}.weight", f"{index}.bias"

@@ -9,6 +9,8 @@ from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
 import pacbayes as pb
+from pacbayes.data.rows import chunks
+from pacbayes.nn import stages
 from pacbayes.runtime import Runtime
 from tests.nn.test_conversion import Net
 from tests.support import blobs, quick_fit, small_mlp
@@ -92,6 +94,22 @@ def test_dependence_that_a_few_rows_hide_is_refused(make, cause, gaussian):
     x[100] = 50
     with pytest.raises(pb.PACBayesError, match=cause):
         quick_fit(make, TensorDataset(x, y), kind="random", gaussian=gaussian)
+
+
+def centred_if_many(m, x):
+    x = x.mean((2, 3))
+    return m.layer(m.first(x - x.mean(0) if len(x) >= 32 else x))
+
+
+@pytest.mark.parametrize("gaussian", ["*", "head"])
+def test_mixing_that_starts_at_the_trials_batch_size_is_refused(gaussian, monkeypatch):
+    monkeypatch.setattr(stages, "MEMORY_LIMIT", 0)  # Or the head's features would be stored.
+    x, y = blobs().tensors
+    images = TensorDataset(x[:, :, None, None].expand(-1, -1, 64, 64).contiguous(), y)
+    assert 15 <= len(next(chunks(images.tensors[0]))) < 32
+    make = net(centred_if_many, first=nn.Identity())
+    with pytest.raises(pb.PACBayesError, match="in a trial's batch"):
+        quick_fit(make, images, kind="random", gaussian=gaussian)
 
 
 def keeps_activation(m, x):
