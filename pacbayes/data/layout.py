@@ -85,7 +85,7 @@ def find_table(
     rows, numbers = [grid.rows[i] for i in body], np.array(grid.numbers)[body]
 
     extents = [_extent(row) for row in rows]
-    if names and max(extents) == len(names) + 1 and _starts_with_row_names(rows):
+    if names and set(extents) == {len(names) + 1} and _starts_with_row_names(rows):
         log.warning(f"The header of {grid.path.name} is one short. Each row starts with its name.")
         names = ("row id", *names)
     limit = len(names) if names else statistics.mode(map(len, rows))

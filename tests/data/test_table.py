@@ -293,6 +293,12 @@ def test_row_numbers_without_a_name_are_no_input(save, clean, caplog):
     assert "one short" in caplog.text
 
 
+def test_a_stray_note_beside_numbered_rows_does_not_shift_the_names(save):
+    lines = [f"{n},{n % 2},{n % 3},{'check' * (n == 5)}\n" for n in range(40)]
+    with pytest.raises(PACBayesError, match=r"Row 7 .* has 4 cells"):
+        load(save("id,sold,smoker\n" + "".join(lines)))
+
+
 @pytest.mark.parametrize(("no", "yes"), [("EU", "NA"), ("Aa", "AA"), ("0", "1")])
 def test_declared_classes_are_kept_as_they_are_spelt(save, clean, no, yes):
     path = save(text(edited(5, {"no": no, "yes": yes}.get)))
