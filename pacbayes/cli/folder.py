@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -21,7 +22,10 @@ log = logging.getLogger(__name__)
 CONFIG_FILE = "config.yaml"
 # It is deleted whole, so it must not have a name that a user's own folder may have.
 CHECKPOINTS = "pacbayes-checkpoints"
-REPORTS = ("report.html", "curves.csv", "summary.csv", "tensorboard", "compare.csv", "compare.png")
+# It exists while the files in RESULTS are this unfinished run's own, and so may be removed.
+SAVING = f"{CHECKPOINTS}/saving"
+RESULTS = (*SAVED_FILES, "report.html", "summary.csv")
+OTHER_OUTPUTS = ("curves.csv", "tensorboard", "compare.csv", "compare.png")
 HEADER = "# The resolved config of a pacbayes run.\n"
 
 
@@ -80,7 +84,14 @@ def claimed(folder: Path, config: Mapping[str, Any]) -> Iterator[None]:
             with suppress(OSError):
                 _withdraw(folder)
             raise
-        shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
+        with suppress(OSError):  # The rename finishes the run in one step.
+            shutil.rmtree((folder / CHECKPOINTS).rename(folder / f".spent-{uuid.uuid4().hex[:8]}"))
+
+
+def begin_saving(folder: Path) -> None:
+    """Reserve the results' names in a claimed folder, unless someone has taken one meanwhile."""
+    check_absent(folder, RESULTS)
+    write_file(folder / SAVING, "")
 
 
 def _check_free(folder: Path, config: Mapping[str, Any]) -> None:
@@ -90,7 +101,9 @@ def _check_free(folder: Path, config: Mapping[str, Any]) -> None:
     if is_finished(folder) or (changed and (folder / CERTIFICATE_FILE).exists()):
         raise PACBayesError(f"{folder} already holds a finished run. Choose another folder.")
     if read_config(folder) is None:
-        check_absent(folder, (*SAVED_FILES, *REPORTS))
+        check_absent(folder, (*RESULTS, *OTHER_OUTPUTS))
+    elif not (folder / SAVING).exists():
+        check_absent(folder, RESULTS)
     if any((folder / CHECKPOINTS).glob("[!.]*.ckpt")):
         if changed:
             raise PACBayesError(
@@ -112,5 +125,6 @@ def _prepare(folder: Path, config: Mapping[str, Any]) -> None:
 
 def _withdraw(folder: Path) -> None:
     """Remove whatever would make an unfinished run look certified."""
-    for name in (*SAVED_FILES, "report.html"):
-        (folder / name).unlink(missing_ok=True)
+    if (folder / SAVING).exists():
+        for name in (*RESULTS, SAVING):
+            (folder / name).unlink(missing_ok=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 from pacbayes.certificate import Certificate
 from pacbayes.cli.config import Config
-from pacbayes.cli.folder import CHECKPOINTS, claimed
+from pacbayes.cli.folder import CHECKPOINTS, begin_saving, claimed
 from pacbayes.cli.networks import network_factory
 from pacbayes.cli.tasks import load_task
 from pacbayes.data.augment import Affine
@@ -44,6 +44,7 @@ def run_job(config: Config, folder: Path, *, sweep: str | None = None) -> None:
         )
         result = work(replace(runtime, listener=dashboard.log))
         with runtime.stage("Saving", 1):
+            begin_saving(folder)
             result.save(folder)
             write_report(folder)
         certificate = Certificate.read(folder)

@@ -9,6 +9,7 @@ from pacbayes import result
 from pacbayes.certificate import verify
 from pacbayes.cli.folder import locked
 from pacbayes.errors import PACBayesError
+from pacbayes.evaluation.certifier import Certifier
 from tests.support import QUICK, quick_fit
 
 RUN = Path("run")
@@ -90,6 +91,26 @@ def test_a_users_own_file_is_never_overwritten(cli, name, flags):
     done = cli(*TRAIN, *flags)
     assert (done.returncode, mine.read_text()) == (1, "mine")
     assert name.partition("/")[0] in done.stderr
+
+
+@pytest.mark.parametrize("name", ["metrics.json", "report.html", "certificate.json"])
+def test_a_file_put_beside_a_failed_run_survives_its_repeat(cli, name):
+    assert "diverged" in cli(*TRAIN, "posterior.lr=1e30").stderr
+    mine = own_file(RUN / name)
+    assert name in cli(*TRAIN, "posterior.lr=1e30").stderr
+    assert mine.read_text() == "mine"
+
+
+def test_a_file_that_appears_during_a_run_survives(cli, monkeypatch):
+    certify = Certifier.certify
+
+    def then_write(*args, **kwargs):
+        own_file(RUN / "metrics.json")
+        return certify(*args, **kwargs)
+
+    monkeypatch.setattr(Certifier, "certify", then_write)
+    assert "already holds metrics.json" in cli(*TRAIN).stderr
+    assert (RUN / "metrics.json").read_text() == "mine"
 
 
 def test_a_run_in_a_project_folder_leaves_its_checkpoints_alone(cli):
