@@ -19,10 +19,11 @@ from pacbayes.errors import PACBayesError
 LEAVES_PRIOR_ALONE = re.compile(r"(posterior|logger)(\..+)?|objective|certificate\.(trials|slack)")
 COUNTS = ("certificate.priors_tried", "certificate.runs_tried")
 FIXED = {"certificate.delta": "bounds at different confidences cannot be ranked"}
-FIXED_IN_A_SEARCH = dict.fromkeys(
-    ("split_seed", "data.test_fraction", "data.rows"),
+# Every other data key may move rows between the training and test sets.
+LEAVES_ROWS_ALONE = {"data.drop", "data.kinds", "data.size", "data.channels"}
+STEERS = (
     "unlike in a plain -m sweep, one trial's test rows would steer the search as another's bound "
-    "rows",
+    "rows"
 )
 REFERENCE = re.compile(r"\$\{([a-zA-Z_][\w.]*)\}")
 ENVIRONMENT = re.compile(r"\$\{oc\.env:[^${}]*\}")
@@ -72,11 +73,12 @@ def account_for(composer: Composer, master: DictConfig) -> Account:
                 "number, which the sweep multiplies by its own."
             )
     variants = list(_variants(composer, master, list(declared.values())))
-    for key, reason in (FIXED | FIXED_IN_A_SEARCH if is_search(master) else FIXED).items():
+    row_keys = _row_keys(axes, variants) if is_search(master) else []
+    for key, reason in (FIXED | dict.fromkeys(row_keys, STEERS)).items():
         if _may_vary(key, axes, variants):
             raise PACBayesError(
                 f"{key} cannot be swept, interpolated or set by a swept group: {reason}. Give one "
-                "number."
+                "value."
             )
     texts = [*_texts(variants), *(str(axis.input_line) for axis in axes)]
     unknown = next((t for t in texts if "${" in ENVIRONMENT.sub("", REFERENCE.sub("", t))), None)
@@ -111,12 +113,19 @@ def _may_change_prior(key: str, references: set[str]) -> bool:
     return read or not LEAVES_PRIOR_ALONE.fullmatch(key)
 
 
+def _row_keys(axes: Sequence[Override], variants: Sequence[dict[str, Any]]) -> list[str]:
+    """The keys that decide which rows are trained on and which are held out."""
+    keys = {f"data.{leaf}" for variant in variants for leaf in variant.get("data", ())}
+    keys |= {key for key in map(key_of, axes) if key.startswith("data.") and key.count(".") == 1}
+    return ["split_seed", *sorted(keys - LEAVES_ROWS_ALONE)]
+
+
 def _may_vary(key: str, axes: Sequence[Override], variants: Sequence[dict[str, Any]]) -> bool:
     """Whether two jobs could have different values for ``key``, which is at most two deep."""
     group, _, leaf = key.rpartition(".")
     swept = any(key_of(axis) in (key, group) and leaf in str(axis.input_line) for axis in axes)
     nodes = [variant.get(group) if group else variant for variant in variants]
-    values = {str(node.get(leaf) if isinstance(node, dict) else node) for node in nodes} - {"None"}
+    values = {str(node.get(leaf) if isinstance(node, dict) else node) for node in nodes}
     return swept or len(values) > 1 or any("${" in ENVIRONMENT.sub("", v) for v in values)
 
 

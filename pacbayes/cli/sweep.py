@@ -105,14 +105,17 @@ def _check_finished_jobs(folder: Path) -> None:
     checked_rows = set()
     for job in filter(is_finished, (path.parent for path in folder.rglob(JOB_FILE))):
         from pacbayes.cli.tasks import load_task
+        from pacbayes.data.rows import inputs_digest
 
         digests, config = Certificate.read(job).digests, read_config(job)
-        rows = (digests.prior_rows, digests.bound_rows, digests.test_rows)
+        rows = (digests.prior_rows, digests.bound_rows, digests.test_rows, digests.unlabelled_rows)
         if config is None or rows in checked_rows:
             continue
         task, split = load_task(config)
         test = digests.test_rows and task.test and task.test.digest()
-        if rows != (split.prior_digest, split.bound_digest, test):
+        extra = None if task.unlabelled is None else inputs_digest(task.unlabelled)
+        unlabelled = digests.unlabelled_rows and extra
+        if rows != (split.prior_digest, split.bound_digest, test, unlabelled):
             raise PACBayesError(
                 f"The data has changed since {job} was certified. Restore it to resume this "
                 "sweep, or choose another folder."

@@ -52,6 +52,15 @@ def test_a_sweep_is_not_resumed_on_other_data(cli):
     assert "name it out.csv" in cli("predict", best, "rows.npz", "-o", "out.xlsx").stderr
 
 
+def test_a_sweep_is_not_resumed_on_other_unlabelled_rows(cli):
+    write_rows(0)
+    for seed, status in ((1, 0), (1, 0), (2, 1)):
+        np.savez("extra.npz", x=blobs(seed=seed).tensors[0])
+        done = cli(*SWEEP, "data.unlabelled_path=extra.npz")
+        assert done.returncode == status
+    assert "data has changed" in done.stderr
+
+
 def test_a_sweep_over_two_samples_names_no_best(cli, monkeypatch):
     certify = Certifier.certify
 

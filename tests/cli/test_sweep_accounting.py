@@ -10,6 +10,7 @@ RECIPES = {
     "plain": "seed: 3",
     "loose": "certificate: {delta: 0.5}",
     "resplit": "split_seed: 1",
+    "tested": "data: {test_path: test.csv}",
     "tied": "prior: {epochs: '${posterior.epochs}'}",
     "grid": "hydra: {mode: MULTIRUN, sweeper: {params: {seed: '1,2', posterior.lr: '1,2,3'}}}",
 }
@@ -78,6 +79,9 @@ def test_a_grid_is_counted_from_its_declaration(counts, command, priors, runs):
         ("sweep=optuna experiment=plain,resplit", "test rows would steer"),
         ("sweep=optuna data=boltzmann data.rows=choice(500,900)", "test rows would steer"),
         ("sweep=optuna data=table data.test_fraction=0.1,0.2", "test rows would steer"),
+        ("sweep=optuna data=table data.test_path=null,test.csv", "data.test_path .* would steer"),
+        ("sweep=optuna data=table data.label=a,b", "data.label .* would steer"),
+        ("sweep=optuna data=table experiment=plain,tested", "data.test_path .* would steer"),
         ("seed=range(0)", "no values"),
         ("hydra.sweeper._target_=plugins.AxSweeper", "cannot be counted"),
     ],
@@ -93,6 +97,7 @@ def test_what_cannot_be_counted_is_refused(counts, command, reason):
         ("", 1),
         ("prior.relative_std=choice(.01,.02,.04) model=mlp,linear", 6),
         ("prior.epochs=range(1,4)", 4),
+        ("data=image_folder data.size=16,32", 2),
         ("prior.fraction=range(0.3,0.7,0.2)", 3),
     ],
 )
