@@ -143,7 +143,7 @@ class _Replay:
     def _excused(self, claim: Claim, key: str, value: float, test: Rows | None) -> bool:
         certifier, gap = self.certifier, abs(claim.evidence[key] - value)
         if key == "disagreements":
-            return gap <= SIGMAS * math.sqrt(value + min(claim.evidence[key], value) + 1)
+            return _compatible_counts(claim.evidence[key], value)
         if key != "errors":
             return False
         rows = test if test and claim.theorem == "test_set" else certifier.split.bound_rows
@@ -153,10 +153,16 @@ class _Replay:
         return gap <= certifier.sampler.near_ties(weights, features)
 
 
+def _compatible_counts(recorded: float, replayed: float) -> bool:
+    return abs(recorded - replayed) <= SIGMAS * math.sqrt(recorded + replayed + 1)
+
+
 def _compatible(recorded: Mapping[int, int], replayed: Mapping[int, int], block_size: int) -> bool:
-    """A two-sample test of total errors. The variance is the replay's, which cannot be forged."""
-    errors, variance = _errors(replayed)
-    return abs(_errors(recorded)[0] - errors) <= SIGMAS * math.sqrt(2 * (variance + block_size))
+    """A two-sample test of total errors."""
+    (claimed, spread), (errors, variance) = _errors(recorded), _errors(replayed)
+    if claimed < errors:  # A forged variance must not excuse a count that tightens the bound.
+        spread = min(spread, variance)
+    return abs(claimed - errors) <= SIGMAS * math.sqrt(spread + variance + 2 * block_size)
 
 
 def _errors(histogram: Mapping[int, int]) -> tuple[int, float]:

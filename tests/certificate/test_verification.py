@@ -11,9 +11,11 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from scipy import stats
 
 import pacbayes as pb
 from pacbayes.certificate.claims import DERIVED, Basis
+from pacbayes.recounting import _compatible, _compatible_counts
 from tests.support import blobs, quick_fit, small_mlp
 
 TRAIN, TEST = blobs(400, spread=1.5), blobs(100, seed=1, spread=1.5)
@@ -222,3 +224,17 @@ assert not {{"torch", "pytorch_lightning"}} & set(sys.modules)
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "Not checked" in done.stdout
+
+
+@pytest.mark.parametrize("expected", [1, 3, 10, 30])
+def test_an_honest_rare_count_is_seldom_refused(expected):
+    counts = range(4 * expected + 20)
+    chance = stats.poisson.pmf(counts, expected)
+
+    def trials(a, b):
+        return _compatible({0: 10**5 - a, 1: a}, {0: 10**5 - b, 1: b}, 1)
+
+    for compatible in (_compatible_counts, trials):
+        refused = sum(chance[a] * chance[b] for a in counts for b in counts if not compatible(a, b))
+        assert refused < 1 / 16_000
+        assert not compatible(0, 30)
