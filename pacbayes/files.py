@@ -33,12 +33,13 @@ def write_file(path: Path, content: str | bytes) -> None:
         scratch.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
-def check_absent(folder: Path, names: Iterable[str]) -> None:
+def check_absent(
+    folder: Path, names: Iterable[str], *, advice: str = "Choose another folder."
+) -> None:
     """Refuse to write in ``folder`` if that would replace someone's files."""
     if taken := [name for name in names if os.path.lexists(folder / name)]:
         raise PACBayesError(
-            f"{folder} already holds {', '.join(taken)}, which would be overwritten. Choose "
-            "another folder."
+            f"{folder} already holds {', '.join(taken)}, which would be overwritten. {advice}"
         )
 
 

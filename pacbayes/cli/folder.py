@@ -3,7 +3,7 @@
 import logging
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -22,10 +22,11 @@ log = logging.getLogger(__name__)
 CONFIG_FILE = "config.yaml"
 # It is deleted whole, so it must not have a name that a user's own folder may have.
 CHECKPOINTS = "pacbayes-checkpoints"
-# It exists while the files in RESULTS are this unfinished run's own, and so may be removed.
-SAVING = f"{CHECKPOINTS}/saving"
+# An empty file for each name that the unfinished run has taken, and so may overwrite or remove.
+RESERVED = f"{CHECKPOINTS}/reserved"
 RESULTS = (*SAVED_FILES, "report.html", "summary.csv")
-OTHER_OUTPUTS = ("curves.csv", "tensorboard", "compare.csv", "compare.png")
+CURVES = {"csv": "curves.csv", "tensorboard": "tensorboard"}
+COMPARISON = ("compare.csv", "compare.png")
 HEADER = "# The resolved config of a pacbayes run.\n"
 
 
@@ -85,13 +86,25 @@ def claimed(folder: Path, config: Mapping[str, Any]) -> Iterator[None]:
                 _withdraw(folder)
             raise
         with suppress(OSError):  # The rename finishes the run in one step.
-            shutil.rmtree((folder / CHECKPOINTS).rename(folder / f".spent-{uuid.uuid4().hex[:8]}"))
+            spent = (folder / CHECKPOINTS).rename(folder / f".spent-{uuid.uuid4().hex[:8]}")
+            shutil.rmtree(spent, ignore_errors=True)
 
 
-def begin_saving(folder: Path) -> None:
-    """Reserve the results' names in a claimed folder, unless someone has taken one meanwhile."""
-    check_absent(folder, RESULTS)
-    write_file(folder / SAVING, "")
+def begin_saving(folder: Path, config: Mapping[str, Any]) -> None:
+    """Take the results' names in a claimed folder, unless someone has used one meanwhile."""
+    summary = config["logger"].get("kind") == "csv"
+    _reserve(folder, [name for name in RESULTS if summary or name != "summary.csv"])
+
+
+def _reserve(folder: Path, names: Sequence[str]) -> None:
+    _check_not_anothers(folder, names)
+    for name in names:
+        write_file(folder / RESERVED / name, "")
+
+
+def _check_not_anothers(folder: Path, names: Sequence[str]) -> None:
+    unreserved = (name for name in names if not (folder / RESERVED / name).exists())
+    check_absent(folder, unreserved, advice="Move that away, and repeat the command to resume.")
 
 
 def _check_free(folder: Path, config: Mapping[str, Any]) -> None:
@@ -101,9 +114,8 @@ def _check_free(folder: Path, config: Mapping[str, Any]) -> None:
     if is_finished(folder) or (changed and (folder / CERTIFICATE_FILE).exists()):
         raise PACBayesError(f"{folder} already holds a finished run. Choose another folder.")
     if read_config(folder) is None:
-        check_absent(folder, (*RESULTS, *OTHER_OUTPUTS))
-    elif not (folder / SAVING).exists():
-        check_absent(folder, RESULTS)
+        check_absent(folder, (*RESULTS, *CURVES.values(), *COMPARISON))
+    _check_not_anothers(folder, RESULTS)
     if any((folder / CHECKPOINTS).glob("[!.]*.ckpt")):
         if changed:
             raise PACBayesError(
@@ -120,11 +132,14 @@ def _prepare(folder: Path, config: Mapping[str, Any]) -> None:
         leftover.unlink()
     (folder / CHECKPOINTS).mkdir(exist_ok=True)
     text = yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True)
+    if curves := CURVES.get(config["logger"].get("kind")):
+        _reserve(folder, [curves])
     write_file(folder / CONFIG_FILE, HEADER + text)
 
 
 def _withdraw(folder: Path) -> None:
     """Remove whatever would make an unfinished run look certified."""
-    if (folder / SAVING).exists():
-        for name in (*RESULTS, SAVING):
+    for name in RESULTS:
+        if (folder / RESERVED / name).exists():
             (folder / name).unlink(missing_ok=True)
+            (folder / RESERVED / name).unlink()

@@ -44,7 +44,7 @@ def run_job(config: Config, folder: Path, *, sweep: str | None = None) -> None:
         )
         result = work(replace(runtime, listener=dashboard.log))
         with runtime.stage("Saving", 1):
-            begin_saving(folder)
+            begin_saving(folder, resolved)
             result.save(folder)
             write_report(folder)
         certificate = Certificate.read(folder)

@@ -101,6 +101,14 @@ def test_a_file_put_beside_a_failed_run_survives_its_repeat(cli, name):
     assert mine.read_text() == "mine"
 
 
+def test_curves_that_a_failed_run_never_wrote_survive_another_logger(cli):
+    assert "diverged" in cli(*TRAIN, "posterior.lr=1e30").stderr
+    mine = own_file(RUN / "tensorboard/events.out.tfevents.1")
+    done = cli(*TRAIN, "posterior.lr=1e30", "logger=tensorboard")
+    assert "already holds tensorboard" in done.stderr
+    assert mine.read_text() == "mine"
+
+
 def test_a_file_that_appears_during_a_run_survives(cli, monkeypatch):
     certify = Certifier.certify
 
@@ -111,6 +119,10 @@ def test_a_file_that_appears_during_a_run_survives(cli, monkeypatch):
     monkeypatch.setattr(Certifier, "certify", then_write)
     assert "already holds metrics.json" in cli(*TRAIN).stderr
     assert (RUN / "metrics.json").read_text() == "mine"
+    (RUN / "metrics.json").unlink()
+    monkeypatch.setattr(Certifier, "certify", certify)
+    assert "Resuming" in cli(*TRAIN).stderr
+    verify(RUN)
 
 
 def test_a_run_in_a_project_folder_leaves_its_checkpoints_alone(cli):
