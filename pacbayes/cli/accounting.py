@@ -116,14 +116,19 @@ def _may_change_prior(key: str, references: set[str]) -> bool:
 def _row_keys(axes: Sequence[Override], variants: Sequence[dict[str, Any]]) -> list[str]:
     """The keys that decide which rows are trained on and which are held out."""
     keys = {f"data.{leaf}" for variant in variants for leaf in variant.get("data", ())}
-    keys |= {key for key in map(key_of, axes) if key.startswith("data.") and key.count(".") == 1}
+    keys |= {".".join(key.split(".")[:2]) for key in map(key_of, axes) if key.startswith("data.")}
     return ["split_seed", *sorted(keys - LEAVES_ROWS_ALONE)]
 
 
 def _may_vary(key: str, axes: Sequence[Override], variants: Sequence[dict[str, Any]]) -> bool:
     """Whether two jobs could have different values for ``key``, which is at most two deep."""
     group, _, leaf = key.rpartition(".")
-    swept = any(key_of(axis) in (key, group) and leaf in str(axis.input_line) for axis in axes)
+    in_dict = re.compile(rf"\b{re.escape(leaf)}\s*:|\$\{{")
+    swept = any(
+        f"{key_of(axis)}.".startswith(f"{key}.")
+        or (key_of(axis) == group and in_dict.search(str(axis.input_line)))
+        for axis in axes
+    )
     nodes = [variant.get(group) if group else variant for variant in variants]
     values = {str(node.get(leaf) if isinstance(node, dict) else node) for node in nodes}
     return swept or len(values) > 1 or any("${" in ENVIRONMENT.sub("", v) for v in values)

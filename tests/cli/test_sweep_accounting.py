@@ -21,6 +21,9 @@ def counts(tmp_path):
     (tmp_path / "experiment").mkdir()
     for name, text in RECIPES.items():
         (tmp_path / "experiment" / f"{name}.yaml").write_text(f"# @package _global_\n{text}")
+    (tmp_path / "data").mkdir()
+    for name, drop in (("few_kinds", "[a]"), ("all_kinds", "[]")):
+        (tmp_path / "data" / f"{name}.yaml").write_text(f"kind: table\ndrop: {drop}")
 
     def count(command):
         flags = Namespace(config_path=None, config_name=None, config_dir=tmp_path)
@@ -82,6 +85,8 @@ def test_a_grid_is_counted_from_its_declaration(counts, command, priors, runs):
         ("sweep=optuna data=table data.test_path=null,test.csv", "data.test_path .* would steer"),
         ("sweep=optuna data=table data.label=a,b", "data.label .* would steer"),
         ("sweep=optuna data=table experiment=plain,tested", "data.test_path .* would steer"),
+        ("sweep=optuna data=table data.classes=[a,b,c] data.classes.2=NA,c", "would steer"),
+        ("sweep=optuna data={test_fraction:0.1},{test_fraction:0.2}", "would steer"),
         ("seed=range(0)", "no values"),
         ("hydra.sweeper._target_=plugins.AxSweeper", "cannot be counted"),
     ],
@@ -98,6 +103,7 @@ def test_what_cannot_be_counted_is_refused(counts, command, reason):
         ("prior.relative_std=choice(.01,.02,.04) model=mlp,linear", 6),
         ("prior.epochs=range(1,4)", 4),
         ("data=image_folder data.size=16,32", 2),
+        ("data=few_kinds,all_kinds", 2),
         ("prior.fraction=range(0.3,0.7,0.2)", 3),
     ],
 )
