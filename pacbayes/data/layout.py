@@ -85,7 +85,14 @@ def find_table(
     rows, numbers = [grid.rows[i] for i in body], np.array(grid.numbers)[body]
 
     extents = [_extent(row) for row in rows]
-    if names and set(extents) == {len(names) + 1} and _starts_with_row_names(rows):
+    if names and max(extents) == len(names) + 1 and _starts_with_row_names(rows):
+        if min(extents) < max(extents):
+            raise PACBayesError(
+                f"Row {numbers[extents.index(max(extents))]} of {grid.path} has {max(extents)} "
+                f"cells under {len(names)} names, and other rows end in an empty cell. Add the "
+                "missing name to the header: first if rows start with a row number, as R writes "
+                "them, and otherwise last."
+            )
         log.warning(f"The header of {grid.path.name} is one short. Each row starts with its name.")
         names = ("row id", *names)
     limit = len(names) if names else statistics.mode(map(len, rows))

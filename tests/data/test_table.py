@@ -295,7 +295,7 @@ def test_row_numbers_without_a_name_are_no_input(save, clean, caplog):
 
 def test_a_stray_note_beside_numbered_rows_does_not_shift_the_names(save):
     lines = [f"{n},{n % 2},{n % 3},{'check' * (n == 5)}\n" for n in range(40)]
-    with pytest.raises(PACBayesError, match=r"Row 7 .* has 4 cells"):
+    with pytest.raises(PACBayesError, match=r"Row 7 .* has 4 cells .* Add the missing name"):
         load(save("id,sold,smoker\n" + "".join(lines)))
 
 
