@@ -12,6 +12,15 @@ class PACBayesError(ValueError):
     """Bad input or a broken assumption. The message gives the cause and the way out."""
 
 
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def named_error(error: Exception) -> str:
+    """Another library's or a user's exception, as its type and the start of its message."""
+    return f"{type(error).__name__}: {first_line(error)}".strip()
+
+
 @contextmanager
 def users_code(fault: str) -> Iterator[None]:
     """Report whatever a user's own code raises on one line, with the place in their file."""
@@ -23,5 +32,4 @@ def users_code(fault: str) -> Iterator[None]:
         frames = traceback.extract_tb(error.__traceback__)[2:]
         own = [f for f in frames if not any(part in f.filename for part in _LIBRARIES)]
         place = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
-        reason = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
-        raise PACBayesError(f"{fault}{place} ({reason}).") from error
+        raise PACBayesError(f"{fault}{place} ({named_error(error)}).") from error

@@ -8,7 +8,7 @@ import warnings
 import torch
 from torch import Tensor, nn
 
-from pacbayes.errors import PACBayesError
+from pacbayes.errors import PACBayesError, first_line
 from pacbayes.nn.probes import made_up_rows, same_logits
 
 
@@ -30,7 +30,7 @@ def export(network: nn.Module, example: Tensor) -> bytes:
         try:
             return _export(network.to(memory_format=torch.contiguous_format), example)
         except Exception as error:  # Tracing a user's code can fail with any exception.
-            reason = str(error).strip().partition("\n")[0][:200]
+            reason = first_line(error)[:200]
             raise PACBayesError(f"{type(error).__name__}: {reason}") from error
 
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from pacbayes.errors import PACBayesError
+from pacbayes.errors import PACBayesError, first_line
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ def timm_classifier(
     try:
         backbone = timm.create_model(name, pretrained=pretrained and not weights, num_classes=0)
     except Exception as error:  # timm passes on the errors of whichever HTTP client the hub uses.
-        reason = str(error).strip().partition("\n")[0]
+        reason = first_line(error)
         raise PACBayesError(
             f"The weights of {name} could not be fetched ({reason}). To work offline, give a "
             "safetensors file as model.weights."

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from pacbayes.errors import PACBayesError
+from pacbayes.errors import PACBayesError, named_error
 from pacbayes.nn.conversion import eval_copy, load_tensors, tensors
 from pacbayes.nn.probes import jittered, same_logits
 from pacbayes.runtime import full_precision
@@ -41,7 +41,7 @@ def find_problems(
         with full_precision():
             problems += _running_problems(network, gaussian, rows, max(classes, 2))
     except Exception as error:  # A user's forward may fail in any way.
-        reason = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
+        reason = named_error(error)
         problems.append(
             f"it fails on {rows.dtype} rows of shape {tuple(rows.shape[1:])} ({reason})"
         )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from pacbayes.errors import PACBayesError, users_code
+from pacbayes.errors import PACBayesError, first_line, users_code
 from pacbayes.nn.conversion import eval_copy, is_constant, make_plain, tensors
 from pacbayes.runtime import seeded
 
@@ -38,7 +38,7 @@ def build(
         try:
             network = eval_copy(network)
         except (RuntimeError, TypeError) as error:
-            reason = str(error).partition("\n")[0]
+            reason = first_line(error)
             raise PACBayesError(f"The network cannot be copied: {reason}") from error
         network, declared = make_plain(network.to("cpu").float())
     for module in network.modules():
