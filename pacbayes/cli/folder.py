@@ -15,6 +15,14 @@ from pacbayes.certificate.layout import SAVED_FILES
 from pacbayes.certificate.record import CERTIFICATE_FILE
 from pacbayes.errors import PACBayesError
 from pacbayes.files import check_absent, read_file, write_file
+from pacbayes.reporting.layout import (
+    CHART_FILE,
+    COMPARE_FILE,
+    CURVES_FILE,
+    REPORT_FILE,
+    SUMMARY_FILE,
+    TENSORBOARD,
+)
 from pacbayes.reporting.sweeps import SWEEP_FILE
 
 log = logging.getLogger(__name__)
@@ -24,9 +32,8 @@ CONFIG_FILE = "config.yaml"
 CHECKPOINTS = "pacbayes-checkpoints"
 # An empty file for each name that the unfinished run has taken, and so may overwrite or remove.
 RESERVED = f"{CHECKPOINTS}/reserved"
-RESULTS = (*SAVED_FILES, "report.html", "summary.csv")
-CURVES = {"csv": "curves.csv", "tensorboard": "tensorboard"}
-COMPARISON = ("compare.csv", "compare.png")
+RESULTS = (*SAVED_FILES, REPORT_FILE, SUMMARY_FILE)
+CURVES = {"csv": CURVES_FILE, "tensorboard": TENSORBOARD}
 HEADER = "# The resolved config of a pacbayes run.\n"
 
 
@@ -93,7 +100,7 @@ def claimed(folder: Path, config: Mapping[str, Any]) -> Iterator[None]:
 def begin_saving(folder: Path, config: Mapping[str, Any]) -> None:
     """Take the results' names in a claimed folder, unless someone has used one meanwhile."""
     summary = config["logger"].get("kind") == "csv"
-    _reserve(folder, [name for name in RESULTS if summary or name != "summary.csv"])
+    _reserve(folder, [name for name in RESULTS if summary or name != SUMMARY_FILE])
 
 
 def _reserve(folder: Path, names: Sequence[str]) -> None:
@@ -114,8 +121,9 @@ def _check_free(folder: Path, config: Mapping[str, Any]) -> None:
     if is_finished(folder) or (changed and (folder / CERTIFICATE_FILE).exists()):
         raise PACBayesError(f"{folder} already holds a finished run. Choose another folder.")
     if read_config(folder) is None:
-        check_absent(folder, (*RESULTS, *CURVES.values(), *COMPARISON))
-    _check_not_anothers(folder, RESULTS)
+        check_absent(folder, (*RESULTS, *CURVES.values(), COMPARE_FILE, CHART_FILE))
+    else:
+        _check_not_anothers(folder, RESULTS)
     if any((folder / CHECKPOINTS).glob("[!.]*.ckpt")):
         if changed:
             raise PACBayesError(

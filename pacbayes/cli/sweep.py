@@ -27,7 +27,8 @@ from pacbayes.cli.ranks import launch
 from pacbayes.digests import digest
 from pacbayes.errors import PACBayesError
 from pacbayes.files import check_absent, read_json, write_file, write_json
-from pacbayes.reporting.report import REPORT_FILE, write_report
+from pacbayes.reporting.layout import REPORT_FILE
+from pacbayes.reporting.report import write_report
 from pacbayes.reporting.sweeps import (
     JOB_FILE,
     SWEEP_FILE,

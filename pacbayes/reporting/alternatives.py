@@ -11,9 +11,9 @@ from typing import Literal, get_args
 from pacbayes.bounds.checks import format_up
 from pacbayes.errors import PACBayesError
 from pacbayes.files import read_file, write_file
+from pacbayes.reporting.layout import COMPARE_FILE
 from pacbayes.reporting.tables import csv_text
 
-COMPARE_FILE = "compare.csv"
 Status = Literal["bound", "vacuous", "estimate", "not applicable"]
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from pacbayes.certificate import Certificate
 from pacbayes.errors import PACBayesError
 from pacbayes.files import write_file
+from pacbayes.reporting.layout import CURVES_FILE, SUMMARY_FILE, TENSORBOARD
 from pacbayes.reporting.scalars import final_scalars
 from pacbayes.reporting.tables import csv_text
 from pacbayes.settings import Settings
@@ -118,11 +119,11 @@ class CsvFiles:
         self.rows.append(row)
         header = list(dict.fromkeys(key for row in self.rows for key in row))
         cells = ([row.get(key) for key in header] for row in self.rows)
-        write_file(self.folder / "curves.csv", csv_text(header, cells))
+        write_file(self.folder / CURVES_FILE, csv_text(header, cells))
 
     def publish(self, certificate: Certificate, metrics: Mapping[str, Any]) -> None:
         scalars = final_scalars(certificate, metrics)
-        write_file(self.folder / "summary.csv", csv_text(("name", "value"), scalars.items()))
+        write_file(self.folder / SUMMARY_FILE, csv_text(("name", "value"), scalars.items()))
 
     def close(self, *, failed: bool) -> None:
         """Nothing is held open."""
@@ -132,7 +133,7 @@ class TensorBoard:
     def __init__(self, folder: Path) -> None:
         from pytorch_lightning.loggers import TensorBoardLogger
 
-        self.logger = TensorBoardLogger(folder, "tensorboard", version="", default_hp_metric=False)
+        self.logger = TensorBoardLogger(folder, TENSORBOARD, version="", default_hp_metric=False)
         # A resumed run logs its earlier epochs again, and they would be drawn twice.
         for events in Path(self.logger.log_dir).glob("events.out.tfevents.*"):
             events.unlink()

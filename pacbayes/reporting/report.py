@@ -13,9 +13,8 @@ from pacbayes.files import read_json, write_file
 from pacbayes.reporting import charts, wording
 from pacbayes.reporting.alternatives import read_alternatives
 from pacbayes.reporting.figures import svg_text
+from pacbayes.reporting.layout import REPORT_FILE
 from pacbayes.reporting.sweeps import SWEEP_FILE, read_sweep
-
-REPORT_FILE = "report.html"
 
 
 def write_report(folder: str | Path) -> Path:

@@ -6,6 +6,7 @@ from typing import Any
 
 from pacbayes.bounds.checks import format_up
 from pacbayes.certificate import Certificate, Claim
+from pacbayes.certificate.layout import EXPORTS
 
 PREDICTORS = {
     "randomized": "randomised predictor",
@@ -71,8 +72,8 @@ def deployment(certificate: Certificate) -> str:
     options = [
         (claim, file)
         for file, claim in (
-            ("predictor.pt2", certificate.claim("draw", "disintegrated")),
-            ("prior.pt2", certificate.claim("prior", "holdout")),
+            (EXPORTS["draw"], certificate.claim("draw", "disintegrated")),
+            (EXPORTS["prior"], certificate.claim("prior", "holdout")),
         )
         if claim is not None and file in certificate.files
     ]
