@@ -23,10 +23,10 @@ import pacbayes as pb
 from pacbayes.certifier.certifier import Certifier
 from pacbayes.certifier.rows import Rows
 from pacbayes.models.standard import cnn, mlp
-from pacbayes.nn.posterior import Features
 from pacbayes.support.devices import environment, find_device
 from pacbayes.support.runtime import Runtime
 from pacbayes.training.module import TrainingModule
+from pacbayes.training.posterior import Features
 from pacbayes.training.prior_module import PriorModule
 from pacbayes.training.runtime import TrainingRuntime
 from pacbayes.training.trainer import train

@@ -14,7 +14,7 @@ import pandas as pd
 from sklearn.ensemble import HistGradientBoostingClassifier
 
 import pacbayes as pb
-from pacbayes.certificate.partition import split_indices
+from pacbayes.certificate.split import split_indices
 
 FOLDER = Path(os.environ.get("PACBAYES_DATA", ""), "tables")
 NO_HEADER: dict[str, Any] = {"header": None}

@@ -10,29 +10,25 @@ from typing import TYPE_CHECKING, Any
 from pacbayes._version import __version__
 
 if TYPE_CHECKING:
-    from pacbayes.api import certify_fixed, fit
+    from pacbayes.api import certify, certify_fixed, evaluate, fit, learn_prior, recount
     from pacbayes.certificate import Certificate, verify
     from pacbayes.certifier.split import Split
     from pacbayes.estimators import PACBayesClassifier, PACBayesRegressor
-    from pacbayes.nn.layers import GaussianConv2d, GaussianLinear
-    from pacbayes.nn.parameter import GaussianParameter
-    from pacbayes.nn.posterior import Posterior
     from pacbayes.runs.result import Result, load
-    from pacbayes.steps import certify, evaluate, learn_prior, recount
     from pacbayes.support.errors import PACBayesError
+    from pacbayes.training.layers import GaussianConv2d, GaussianLinear, GaussianParameter
+    from pacbayes.training.posterior import Posterior
     from pacbayes.training.posterior_module import PACBayesModule
     from pacbayes.training.settings import PosteriorSettings, PriorSettings
 
 _HOMES = {
-    "api": ("certify_fixed", "fit"),
+    "api": ("certify", "certify_fixed", "evaluate", "fit", "learn_prior", "recount"),
     "certificate": ("Certificate", "verify"),
     "certifier.split": ("Split",),
     "estimators": ("PACBayesClassifier", "PACBayesRegressor"),
-    "nn.layers": ("GaussianConv2d", "GaussianLinear"),
-    "nn.parameter": ("GaussianParameter",),
-    "nn.posterior": ("Posterior",),
+    "training.layers": ("GaussianConv2d", "GaussianLinear", "GaussianParameter"),
+    "training.posterior": ("Posterior",),
     "runs.result": ("Result", "load"),
-    "steps": ("certify", "evaluate", "learn_prior", "recount"),
     "support.errors": ("PACBayesError",),
     "training.posterior_module": ("PACBayesModule",),
     "training.settings": ("PosteriorSettings", "PriorSettings"),

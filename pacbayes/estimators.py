@@ -14,12 +14,12 @@ from torch import nn
 
 from pacbayes.api import fit
 from pacbayes.certificate.risks import Risk, as_risk, find_class
+from pacbayes.data.tables.cells import as_written, clean, is_missing, value_key
+from pacbayes.data.tables.files import read_frame
+from pacbayes.data.tables.load import load_frame
 from pacbayes.models.factories import completed_model, network_factory
-from pacbayes.readers.tables.cells import as_written, clean, is_missing, value_key
-from pacbayes.readers.tables.frames import read_frame
-from pacbayes.readers.tables.load import load_frame
-from pacbayes.reporting.report import write_report
-from pacbayes.runs.file_names import REPORT_FILE
+from pacbayes.report.report import write_report
+from pacbayes.runs.folder import REPORT_FILE
 from pacbayes.runs.split_task import split_task
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.files import check_absent

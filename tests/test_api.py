@@ -7,8 +7,8 @@ import torch
 
 import pacbayes as pb
 from pacbayes.certifier.certifier import Certifier
-from pacbayes.certifier.datasets import as_rows
-from pacbayes.readers.task import Task, describe
+from pacbayes.data.datasets import as_rows
+from pacbayes.data.task import Task, describe
 from pacbayes.runs import result
 from pacbayes.training.prior_module import PriorModule
 from tests.support import blobs, quick_fit, small_mlp

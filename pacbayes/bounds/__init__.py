@@ -5,6 +5,7 @@ from pacbayes.bounds.binomial import (
     binary_kl_inverse,
     block_limit,
     clopper_pearson,
+    exact_tail_bound,
     per_row_limit,
 )
 from pacbayes.bounds.classical import (
@@ -12,21 +13,21 @@ from pacbayes.bounds.classical import (
     finite_class_term,
     growth_function,
     hoeffding_term,
+    hyperplane_excess,
+    hyperplane_expected_excess,
+    hyperplane_tail,
     linear_rademacher,
     mcdiarmid_tail,
     mcdiarmid_term,
     rademacher_term,
     vc_term,
 )
-from pacbayes.bounds.gaussian import gaussian_kl, log_density_ratio
-from pacbayes.bounds.hyperplanes import (
-    hyperplane_excess,
-    hyperplane_expected_excess,
-    hyperplane_tail,
+from pacbayes.bounds.divergences import (
+    gaussian_kl,
+    laplace_kl,
+    laplace_log_ratio,
+    log_density_ratio,
 )
-from pacbayes.bounds.laplace import laplace_kl, laplace_log_ratio
-from pacbayes.bounds.planning import rows_needed
-from pacbayes.bounds.tails import exact_tail_bound
 from pacbayes.bounds.theorems import (
     catoni_bound,
     disintegrated_bound,
@@ -35,6 +36,7 @@ from pacbayes.bounds.theorems import (
     mcallester_bound,
     quadratic_bound,
     randomized_bound,
+    rows_needed,
 )
 
 __all__ = [

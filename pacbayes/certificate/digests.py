@@ -1,7 +1,31 @@
-"""The digests that tie a certificate together. Their definitions are part of its format."""
+"""The SHA-256 digests that tie a certificate together. They are part of its format."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+
+import numpy as np
 
 from pacbayes.certificate.risks import Risk
-from pacbayes.support.digests import digest
+
+
+def digest(*values: object) -> str:
+    """A digest of JSON values."""
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
+
+
+def bytes_digest(content: bytes | memoryview) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def arrays_digest(arrays: Mapping[str, np.ndarray]) -> str:
+    """A digest of names, types, shapes and contents, in any order."""
+    return digest(
+        {
+            name: (array.dtype.name, array.shape, bytes_digest(array.tobytes()))
+            for name, array in arrays.items()
+        }
+    )
 
 
 def split_digest(*, rows: int, fraction: float, seed: int, groups: int | None) -> str:

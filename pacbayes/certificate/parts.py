@@ -10,11 +10,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pacbayes.bounds.betting import betting_bound, sampled_betting_bound
-from pacbayes.bounds.binomial import clopper_pearson, sampling_limit
-from pacbayes.bounds.budget import Budget
+from pacbayes.bounds.binomial import (
+    allowed_misses,
+    clopper_pearson,
+    exact_tail_bound,
+    sampling_limit,
+)
 from pacbayes.bounds.checks import check_count, clip_up, require
-from pacbayes.bounds.tails import allowed_misses, exact_tail_bound
 from pacbayes.bounds.theorems import Theorem, disintegrated_bound, randomized_bound
+from pacbayes.certificate.budget import Budget
 from pacbayes.certificate.record import (
     FORMAT,
     LEARNT_KINDS,

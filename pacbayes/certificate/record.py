@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
-from pacbayes.bounds.budget import Budget
 from pacbayes.bounds.theorems import Theorem
+from pacbayes.certificate.budget import Budget
 from pacbayes.certificate.learnt_stds import LearntStds, Scope
 from pacbayes.certificate.risks import PlainRisk, Risk
 from pacbayes.support.errors import PACBayesError

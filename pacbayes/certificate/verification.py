@@ -9,13 +9,18 @@ from typing import Any
 
 from pacbayes.certificate.claims import DERIVED, Ingredients, second_risk
 from pacbayes.certificate.contradiction import contradictions
-from pacbayes.certificate.digests import noise_digest, prior_digest, split_digest
-from pacbayes.certificate.partition import prior_count
+from pacbayes.certificate.digests import (
+    arrays_digest,
+    bytes_digest,
+    noise_digest,
+    prior_digest,
+    split_digest,
+)
 from pacbayes.certificate.parts import Terms, Trials
 from pacbayes.certificate.record import Certificate
 from pacbayes.certificate.risks import ClassError, Cost
+from pacbayes.certificate.split import prior_count
 from pacbayes.certificate.weights import WEIGHT_FILES, Weights, group
-from pacbayes.support.digests import arrays_digest, bytes_digest
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.files import read_file
 

@@ -11,8 +11,12 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load
 
-from pacbayes.bounds.gaussian import gaussian_kl, log_density_ratio
-from pacbayes.bounds.laplace import laplace_kl, laplace_log_ratio
+from pacbayes.bounds.divergences import (
+    gaussian_kl,
+    laplace_kl,
+    laplace_log_ratio,
+    log_density_ratio,
+)
 from pacbayes.certificate.learnt_stds import LearntStds
 from pacbayes.certificate.record import Family, PriorRecord
 from pacbayes.support.errors import PACBayesError

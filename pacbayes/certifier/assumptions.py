@@ -4,15 +4,14 @@ from collections.abc import Iterator
 
 import torch
 
+from pacbayes.certificate.budget import CertificateSettings
 from pacbayes.certificate.parts import Terms
 from pacbayes.certificate.record import LEARNT_KINDS, Caveat, PriorKind
 from pacbayes.certificate.risks import ClassError, CrossEntropy, Risk, class_names, miss_limit
-from pacbayes.certificate.settings import CertificateSettings
 from pacbayes.certifier.checks import refuse
 from pacbayes.certifier.losses import check_labels, settle_risk
-from pacbayes.certifier.networks import eval_copy
+from pacbayes.certifier.networks import eval_copy, gives_probabilities
 from pacbayes.certifier.prior import Prior
-from pacbayes.certifier.probes import gives_probabilities
 from pacbayes.certifier.rows import Inputs, Rows, check_like
 from pacbayes.certifier.split import Split
 from pacbayes.certifier.threshold import misses_allowed

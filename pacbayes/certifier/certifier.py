@@ -8,8 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
+from pacbayes.certificate.budget import CertificateSettings
 from pacbayes.certificate.claims import DERIVED, Ingredients, second_risk
 from pacbayes.certificate.contradiction import contradictions
+from pacbayes.certificate.digests import arrays_digest
 from pacbayes.certificate.learnt_stds import LearntStds
 from pacbayes.certificate.parts import LEAST_UNITS, Terms, Trials
 from pacbayes.certificate.record import (
@@ -22,7 +24,6 @@ from pacbayes.certificate.record import (
     SecondRisk,
 )
 from pacbayes.certificate.risks import ClassError, Risk, miss_limit
-from pacbayes.certificate.settings import CertificateSettings
 from pacbayes.certificate.weights import Weights
 from pacbayes.certifier.assumptions import (
     assumptions,
@@ -31,12 +32,10 @@ from pacbayes.certifier.assumptions import (
     unknown_labels,
 )
 from pacbayes.certifier.duplicates import Repeats
-from pacbayes.certifier.gaussians import Gaussians
 from pacbayes.certifier.independence import checked_logits
 from pacbayes.certifier.losses import predictions, whole_losses
 from pacbayes.certifier.networks import as_arrays
-from pacbayes.certifier.noise import Noise
-from pacbayes.certifier.pilot import plan_trials
+from pacbayes.certifier.noise import Gaussians, Noise
 from pacbayes.certifier.populations import populations
 from pacbayes.certifier.prior import Prior
 from pacbayes.certifier.rows import Inputs, Rows, inputs_digest, resident
@@ -45,11 +44,10 @@ from pacbayes.certifier.split import Split
 from pacbayes.certifier.threshold import Threshold, find_threshold, misses_allowed
 from pacbayes.certifier.trials import MonteCarlo, count_disagreements
 from pacbayes.support.devices import environment
-from pacbayes.support.digests import arrays_digest
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.ranks import from_first_rank, gather
-from pacbayes.support.runtime import Runtime
-from pacbayes.support.stopwatch import Stopwatch
+from pacbayes.support.runtime import Runtime, Stopwatch
+from pacbayes.training.pilot import plan_trials
 
 log = logging.getLogger(__name__)
 

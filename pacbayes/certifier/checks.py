@@ -7,8 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pacbayes.certifier.networks import BATCH_NORMS, eval_copy, load_tensors, tensors
-from pacbayes.certifier.probes import jittered, same_logits, signature
+from pacbayes.certifier.networks import (
+    BATCH_NORMS,
+    eval_copy,
+    jittered,
+    load_tensors,
+    same_logits,
+    signature,
+    tensors,
+)
 from pacbayes.support.devices import full_precision
 from pacbayes.support.errors import PACBayesError, named_error
 

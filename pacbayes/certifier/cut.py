@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pacbayes.certifier.networks import eval_copy
-from pacbayes.certifier.probes import jittered, made_up_rows, same_logits
+from pacbayes.certifier.networks import eval_copy, jittered, made_up_rows, same_logits
 from pacbayes.certifier.rows import MEMORY_LIMIT, Inputs, LazyInputs, chunks, inputs_digest
 from pacbayes.support.devices import full_precision
 from pacbayes.support.errors import PACBayesError

@@ -7,9 +7,8 @@ from torch import Tensor
 
 from pacbayes.certifier.checks import find_problems, refuse
 from pacbayes.certifier.losses import class_count
-from pacbayes.certifier.networks import eval_copy
+from pacbayes.certifier.networks import eval_copy, same_logits
 from pacbayes.certifier.prior import Prior
-from pacbayes.certifier.probes import same_logits
 from pacbayes.certifier.rows import Rows
 from pacbayes.certifier.sampler import Sampler
 from pacbayes.certifier.split import Split

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pacbayes.certificate.partition import number_groups
 from pacbayes.certificate.risks import LEVELS, Risk, class_names
+from pacbayes.certificate.split import number_groups
 from pacbayes.certifier.rows import Rows
 
 

@@ -16,8 +16,8 @@ from pacbayes.certificate.risks import Risk
 from pacbayes.certificate.verification import NEVER_CHECKED, Mismatches
 from pacbayes.certifier.assumptions import check_second_outputs
 from pacbayes.certifier.certifier import Certifier
-from pacbayes.certifier.gaussians import Gaussians
 from pacbayes.certifier.losses import whole_losses
+from pacbayes.certifier.noise import Gaussians
 from pacbayes.certifier.prior import Prior
 from pacbayes.certifier.rows import Inputs, Rows
 from pacbayes.certifier.split import Split

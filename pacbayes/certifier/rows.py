@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from pacbayes.certificate.partition import number_groups
+from pacbayes.certificate.split import number_groups
 from pacbayes.support.errors import PACBayesError
 
 MEMORY_LIMIT = 2**31

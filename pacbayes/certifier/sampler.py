@@ -10,8 +10,8 @@ from torch.func import functional_call
 from torch.nn import functional as F
 
 from pacbayes.certifier.cut import Cut
-from pacbayes.certifier.gaussians import Gaussians, unit_noise
 from pacbayes.certifier.networks import eval_copy
+from pacbayes.certifier.noise import Gaussians, unit_noise
 from pacbayes.certifier.rows import Inputs, chunks
 from pacbayes.support.devices import full_precision
 

@@ -12,26 +12,24 @@ from pacbayes.certificate.risks import CrossEntropy, Risk, miss_limit
 from pacbayes.certifier.assumptions import GIVES_PROBABILITIES, check_combination
 from pacbayes.certifier.checks import find_problems, refuse, stored_copy
 from pacbayes.certifier.cut import Cut
-from pacbayes.certifier.gaussians import check_std
 from pacbayes.certifier.losses import class_count, settle_risk
 from pacbayes.certifier.networks import (
     HEAD,
     choose_gaussian,
     eval_copy,
+    gives_probabilities,
     is_constant,
+    jittered,
     scale_of,
     tensors,
 )
-from pacbayes.certifier.prior import Prior, rows_seen
-from pacbayes.certifier.private import DEFAULT_EPSILON, set_private_head
-from pacbayes.certifier.probes import gives_probabilities, jittered
+from pacbayes.certifier.noise import check_std
+from pacbayes.certifier.prior import DEFAULT_EPSILON, Prior, rows_seen, set_private_head
 from pacbayes.certifier.rows import Rows
 from pacbayes.certifier.split import Split
-from pacbayes.support.devices import full_precision
+from pacbayes.support.devices import check_memory, full_precision
 from pacbayes.support.errors import PACBayesError
-from pacbayes.support.memory import check_memory
-from pacbayes.support.runtime import QUIET, Runtime
-from pacbayes.support.seeds import seeded
+from pacbayes.support.runtime import QUIET, Runtime, seeded
 
 RELATIVE_STD = {"split": 0.02, "pretrained": 0.05, "random": 0.5, "private": 1.0, "fixed": 0.05}
 PRETRAINED_STATEMENT = "The network's initial weights never saw these rows."

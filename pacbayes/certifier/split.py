@@ -4,10 +4,10 @@ from dataclasses import asdict
 from typing import Any
 
 from pacbayes.certificate.digests import split_digest
-from pacbayes.certificate.partition import seed_from_labels, split_indices
 from pacbayes.certificate.record import SplitRecord
-from pacbayes.certifier.datasets import as_rows
+from pacbayes.certificate.split import seed_from_labels, split_indices
 from pacbayes.certifier.rows import check_finite
+from pacbayes.data.datasets import as_rows
 from pacbayes.support.errors import PACBayesError
 
 

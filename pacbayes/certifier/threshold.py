@@ -6,8 +6,8 @@ The threshold has seen bound rows. It belongs to the hold-out claim alone, and e
 import torch
 from torch import Tensor, nn
 
-from pacbayes.bounds.budget import Budget
-from pacbayes.bounds.tails import positives_needed
+from pacbayes.bounds.binomial import positives_needed
+from pacbayes.certificate.budget import Budget
 from pacbayes.certificate.parts import misses_within
 from pacbayes.certificate.risks import ClassError, Risk
 from pacbayes.support.errors import PACBayesError

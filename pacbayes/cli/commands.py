@@ -19,8 +19,8 @@ def verify(options: Namespace) -> int:
     _refuse_sweep(options.run)
     outcome = certificate.verify(options.run)
     if options.recount:
+        from pacbayes.api import recount
         from pacbayes.runs.reopen import run_task
-        from pacbayes.steps import recount
         from pacbayes.support.devices import find_device
         from pacbayes.support.runtime import Runtime
 
@@ -53,8 +53,8 @@ def predict(options: Namespace) -> None:
 
 
 def export(options: Namespace) -> None:
-    from pacbayes.readers.inputs import read_inputs
-    from pacbayes.runs.onnx_export import write_onnx
+    from pacbayes.data.inputs import read_inputs
+    from pacbayes.runs.export import write_onnx
     from pacbayes.runs.result import load
     from pacbayes.wording.sentences import statement
 
@@ -70,7 +70,7 @@ def export(options: Namespace) -> None:
 
 
 def report(options: Namespace) -> None:
-    from pacbayes.reporting.report import write_report
+    from pacbayes.report.report import write_report
 
     print(write_report(options.run))
 
@@ -98,8 +98,8 @@ def study(options: Namespace) -> None:
 
 
 def _refuse_sweep(folder: Path) -> None:
-    from pacbayes.runs.file_names import SWEEP_FILE
-    from pacbayes.runs.sweep_folder import read_sweep
+    from pacbayes.runs.folder import SWEEP_FILE
+    from pacbayes.sweeps.folder import read_sweep
 
     if (folder / SWEEP_FILE).exists():
         best = read_sweep(folder).best().folder

@@ -5,19 +5,18 @@ from collections.abc import Sequence
 
 from pacbayes.certificate import Certificate
 from pacbayes.certifier.recount import certified_split
-from pacbayes.reporting.charts import comparison_chart
-from pacbayes.reporting.comparison import ComparisonRow, write_comparison
-from pacbayes.reporting.figures import save_figure
-from pacbayes.reporting.report import write_report
-from pacbayes.reporting.terminal import console, table
-from pacbayes.runs.file_names import CHART_FILE, COMPARE_FILE, REPORT_FILE
+from pacbayes.report.charts import comparison_chart
+from pacbayes.report.comparison import ComparisonRow, write_comparison
+from pacbayes.report.figures import save_figure
+from pacbayes.report.report import write_report
+from pacbayes.report.terminal import console, table
+from pacbayes.runs.folder import CHART_FILE, COMPARE_FILE, REPORT_FILE
 from pacbayes.runs.reopen import run_task
 from pacbayes.runs.result import load
 from pacbayes.studies.compare.estimates import cross_validation, measurements, nearest_neighbours
 from pacbayes.studies.compare.guarantees import guarantees
 from pacbayes.support.runtime import Runtime
-from pacbayes.wording.sentences import refutations, reservations
-from pacbayes.wording.terms import confidence, risk_name, units
+from pacbayes.wording.sentences import confidence, refutations, reservations, risk_name, units
 
 
 def compare(options: Namespace) -> None:

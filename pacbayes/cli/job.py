@@ -11,15 +11,14 @@ from hydra.utils import instantiate
 from pacbayes.api import fit
 from pacbayes.certificate.risks import as_risk
 from pacbayes.cli.overrides import one_line
+from pacbayes.data.synthetic import MarginDistribution
 from pacbayes.models.factories import completed_model, network_factory
-from pacbayes.readers.synthetic import MarginDistribution
-from pacbayes.reporting.terminal import print_summary
+from pacbayes.report.terminal import print_summary
 from pacbayes.runs.config import Config
 from pacbayes.runs.folder import RunFolder
 from pacbayes.runs.result import Result
 from pacbayes.studies.truth import true_risks
-from pacbayes.support.errors import PACBayesError
-from pacbayes.support.imports import import_named
+from pacbayes.support.errors import PACBayesError, import_named
 from pacbayes.support.ranks import rank
 from pacbayes.training.augment import Affine
 from pacbayes.training.settings import PriorSettings

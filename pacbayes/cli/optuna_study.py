@@ -10,8 +10,8 @@ from omegaconf import DictConfig
 from optuna import distributions
 from sqlalchemy.exc import SQLAlchemyError
 
+from pacbayes.certificate.digests import digest
 from pacbayes.cli.overrides import assignment, for_plugins, one_line
-from pacbayes.support.digests import digest
 from pacbayes.support.errors import PACBayesError
 
 STUDY_FILE = "optuna.db"

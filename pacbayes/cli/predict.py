@@ -4,13 +4,12 @@ import sys
 from argparse import Namespace
 
 from pacbayes.certifier.losses import predictions
-from pacbayes.readers.inputs import read_inputs
-from pacbayes.reporting.tables import csv_text
+from pacbayes.data.inputs import read_inputs
 from pacbayes.runs.result import load
 from pacbayes.support.devices import find_device
 from pacbayes.support.errors import PACBayesError
-from pacbayes.support.files import write_file
-from pacbayes.wording.findings import class_name
+from pacbayes.support.files import csv_text, write_file
+from pacbayes.wording.advice import class_name
 from pacbayes.wording.sentences import statement
 
 OTHER_FORMATS = (".xlsx", ".xls", ".parquet", ".json", ".tsv", ".npy", ".npz")

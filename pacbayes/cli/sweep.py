@@ -17,25 +17,23 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig
 
 from pacbayes.certificate import Certificate
-from pacbayes.certificate.search import Axis, count_search
+from pacbayes.certificate.digests import digest
 from pacbayes.cli.console import show_error, show_notices
 from pacbayes.cli.hydra_app import HydraApp, as_dict, job_section
 from pacbayes.cli.overrides import assignment, for_plugins, one_line
 from pacbayes.cli.ranks import launch
-from pacbayes.runs.config import checked
-from pacbayes.runs.file_names import LEADERBOARD_FILE, PRIORS, SWEEP_FILE
-from pacbayes.runs.folder import changed_settings, is_finished
-from pacbayes.runs.resuming import shaping_settings, with_former_defaults
-from pacbayes.runs.sweep_folder import (
+from pacbayes.runs.config import checked, shaping_settings, with_former_defaults
+from pacbayes.runs.folder import LEADERBOARD_FILE, PRIORS, SWEEP_FILE, changed_settings, is_finished
+from pacbayes.support.errors import PACBayesError
+from pacbayes.support.files import write_file
+from pacbayes.sweeps.counting import Axis, count_search
+from pacbayes.sweeps.folder import (
     SweepRecord,
     claimed_sweep,
     job_folders,
     read_sweep,
     record_job,
 )
-from pacbayes.support.digests import digest
-from pacbayes.support.errors import PACBayesError
-from pacbayes.support.files import write_file
 
 log = logging.getLogger(__name__)
 
@@ -47,8 +45,8 @@ Amendment = Callable[[dict[str, Any]], dict[str, Any]]
 
 def run_sweep(app: HydraApp, overrides: Sequence[str]) -> None:
     """Succeeds if a best run can be named, even though other jobs failed."""
-    from pacbayes.reporting.report import write_report
-    from pacbayes.reporting.sweeps import leaderboard_csv, print_leaderboard
+    from pacbayes.report.report import write_report
+    from pacbayes.report.terminal import leaderboard_csv, print_leaderboard
 
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise PACBayesError(

@@ -12,7 +12,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from pacbayes.certificate.search import check_declared
+from pacbayes.certificate.budget import check_declared
 from pacbayes.cli.console import show_notices
 from pacbayes.cli.hydra_app import HydraApp, as_dict, job_section
 from pacbayes.cli.overrides import CONF, as_overrides, one_line

@@ -9,15 +9,14 @@ from typing import Any
 
 from torch import nn
 
+from pacbayes.certifier.networks import Factory
 from pacbayes.models import standard
 from pacbayes.models.hugging_face import hf_classifier, pinned
 from pacbayes.models.pretrained import load_weights, timm_classifier
 from pacbayes.models.scattering import scattering_classifier
 from pacbayes.models.table_encoder import TableEncoder
-from pacbayes.nn.factory import Factory
-from pacbayes.support.arguments import checked_arguments
-from pacbayes.support.errors import PACBayesError
-from pacbayes.support.imports import import_named
+from pacbayes.support.errors import PACBayesError, import_named
+from pacbayes.support.settings import checked_arguments
 
 STANDARD = ("mlp", "cnn", "linear")
 PLAIN_MLP = {"width": 600, "depth": 3, "dropout": 0, "members": 1, "bins": False}

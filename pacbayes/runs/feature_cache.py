@@ -12,13 +12,13 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor, nn
 
+from pacbayes.certificate.digests import digest
 from pacbayes.certifier.rows import inputs_digest
 from pacbayes.support.devices import environment
-from pacbayes.support.digests import digest
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.files import write_file
 from pacbayes.support.runtime import Featurizer
-from pacbayes.training.keys import code_key
+from pacbayes.training.cache import code_key
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""Taking charge of a run's folder: a new run, a resumed one, or a refusal."""
+"""A run's folder: its files, and taking charge of it for a new or a resumed run."""
 
 import logging
 import shutil
@@ -12,21 +12,21 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from pacbayes.certificate.record import CERTIFICATE_FILE
-from pacbayes.runs.file_names import (
-    CHART_FILE,
-    COMPARE_FILE,
-    CONFIG_FILE,
-    CURVES_FILE,
-    REPORT_FILE,
-    SAVED_FILES,
-    SUMMARY_FILE,
-    SWEEP_FILE,
-    TENSORBOARD,
-)
-from pacbayes.runs.resuming import shaping_settings, with_former_defaults
+from pacbayes.certificate.record import CERTIFICATE_FILE, EXPORTS
+from pacbayes.certificate.weights import WEIGHT_FILES
+from pacbayes.runs.config import shaping_settings, with_former_defaults
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.files import check_absent, read_file, read_json, write_file
+
+# The certificate is first, so that removing them in order never leaves it without its files.
+SAVED_FILES = (CERTIFICATE_FILE, *WEIGHT_FILES, *EXPORTS.values(), "inputs.json", "metrics.json")
+
+CONFIG_FILE, REPORT_FILE = "config.yaml", "report.html"
+CURVES_FILE, SUMMARY_FILE, TENSORBOARD = "curves.csv", "summary.csv", "tensorboard"
+COMPARE_FILE, CHART_FILE = "compare.csv", "compare.png"
+SWEEP_FILE, JOB_FILE, LEADERBOARD_FILE = "sweep.json", "job.json", "leaderboard.csv"
+PRIORS = "priors"
+
 
 log = logging.getLogger(__name__)
 

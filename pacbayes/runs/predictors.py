@@ -6,10 +6,9 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from pacbayes.certifier.gaussians import Gaussians
 from pacbayes.certifier.losses import predictions
 from pacbayes.certifier.networks import eval_copy
-from pacbayes.certifier.noise import Noise
+from pacbayes.certifier.noise import Gaussians, Noise
 from pacbayes.certifier.prior import Prior
 from pacbayes.certifier.rows import Inputs
 from pacbayes.certifier.sampler import Sampler

@@ -5,17 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from pacbayes.certificate import Certificate
+from pacbayes.certifier.networks import Factory
+from pacbayes.data.arrays import read_rows
+from pacbayes.data.inputs import read_inputs
+from pacbayes.data.task import Task
+from pacbayes.data.tasks import load_task
 from pacbayes.models.factories import network_factory
-from pacbayes.nn.factory import Factory
-from pacbayes.readers.arrays import read_rows
-from pacbayes.readers.inputs import read_inputs
-from pacbayes.readers.task import Task
-from pacbayes.readers.tasks import load_task
 from pacbayes.runs.config import Config
 from pacbayes.runs.folder import read_config
-from pacbayes.support.errors import PACBayesError
+from pacbayes.support.errors import PACBayesError, import_named
 from pacbayes.support.files import read_json
-from pacbayes.support.imports import import_named
 
 
 def run_factory(folder: Path, factory: str | Factory | None) -> Factory:

@@ -13,35 +13,40 @@ from safetensors.numpy import save
 from torch import Tensor, nn
 
 from pacbayes.certificate import Certificate, verify
+from pacbayes.certificate.digests import bytes_digest
 from pacbayes.certificate.record import CERTIFICATE_FILE, EXPORTS
 from pacbayes.certificate.weights import WEIGHT_FILES, Arrays, Weights, group
 from pacbayes.certifier.certifier import weights_of
 from pacbayes.certifier.cut import Cut
-from pacbayes.certifier.gaussians import Gaussians
 from pacbayes.certifier.losses import predictions
-from pacbayes.certifier.networks import as_arrays, eval_copy, load_tensors, tensors
-from pacbayes.certifier.noise import Noise
+from pacbayes.certifier.networks import (
+    Factory,
+    as_arrays,
+    eval_copy,
+    load_tensors,
+    same_logits,
+    signature,
+    tensors,
+)
+from pacbayes.certifier.noise import Gaussians, Noise
 from pacbayes.certifier.prior import Prior
-from pacbayes.certifier.probes import same_logits, signature
 from pacbayes.certifier.rows import check_like
-from pacbayes.nn.factory import Factory, build
-from pacbayes.nn.posterior import Posterior
-from pacbayes.readers.inputs import encode_inputs
-from pacbayes.readers.packing import unpacking
-from pacbayes.readers.task import describe
-from pacbayes.runs.calibration import probabilities
+from pacbayes.data.inputs import encode_inputs
+from pacbayes.data.packing import unpacking
+from pacbayes.data.task import describe
 from pacbayes.runs.export import export
-from pacbayes.runs.file_names import SAVED_FILES
-from pacbayes.runs.folder import read_metrics
+from pacbayes.runs.folder import SAVED_FILES, read_metrics
+from pacbayes.runs.measurements import probabilities
 from pacbayes.runs.predictors import PredictorName, Predictors
 from pacbayes.runs.reopen import run_factory
 from pacbayes.support.devices import Device, find_device
-from pacbayes.support.digests import bytes_digest
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.files import check_absent, json_text, read_json, write_file, write_json
 from pacbayes.support.ranks import rank
 from pacbayes.support.runtime import Runtime
-from pacbayes.wording.findings import class_name
+from pacbayes.training.factory import build
+from pacbayes.training.posterior import Posterior
+from pacbayes.wording.advice import class_name
 from pacbayes.wording.summary import summary
 
 log = logging.getLogger(__name__)

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pacbayes.certificate.record import Caveat
-from pacbayes.certifier.datasets import as_inputs, as_rows
 from pacbayes.certifier.rows import Inputs, Rows, inputs_digest
 from pacbayes.certifier.split import Split
-from pacbayes.readers.pairs import numbered_pairs
-from pacbayes.readers.task import Task
+from pacbayes.data.datasets import as_inputs, as_rows
+from pacbayes.data.packing import numbered_pairs
+from pacbayes.data.task import Task
 from pacbayes.support.errors import PACBayesError
 from pacbayes.training.settings import PriorSettings
 

@@ -12,9 +12,9 @@ from torch import Tensor, nn, special
 from pacbayes import bounds
 from pacbayes.api import fit
 from pacbayes.bounds.checks import check_count, check_delta, format_up
-from pacbayes.certifier.gaussians import Gaussians
-from pacbayes.readers.synthetic import MarginDistribution
-from pacbayes.reporting.figures import (
+from pacbayes.certifier.noise import Gaussians
+from pacbayes.data.synthetic import MarginDistribution
+from pacbayes.report.figures import (
     BLUE,
     GREEN,
     GREY,

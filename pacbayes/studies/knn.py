@@ -11,8 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from pacbayes.bounds.checks import check_count, require
-from pacbayes.readers.synthetic import MarginDistribution
-from pacbayes.reporting.figures import (
+from pacbayes.data.synthetic import MarginDistribution
+from pacbayes.report.figures import (
     BLUE,
     GREY,
     ORANGE,

@@ -7,7 +7,7 @@ points at which its vote switches, and its risk is a sum over those points.
 
 import numpy as np
 
-from pacbayes.readers.synthetic import MarginDistribution
+from pacbayes.data.synthetic import MarginDistribution
 
 
 def excess_risks(

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from pacbayes.certificate.weights import group
-from pacbayes.readers.synthetic import MarginDistribution
+from pacbayes.data.synthetic import MarginDistribution
 from pacbayes.runs.result import Result
 from pacbayes.support.devices import full_precision
-from pacbayes.support.seeds import derive_seed
+from pacbayes.support.runtime import derive_seed
 
 POINTS = 2**14
 POINTS_PER_DRAW = 64

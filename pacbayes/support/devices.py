@@ -1,11 +1,11 @@
-"""Choosing a device, describing it, and keeping its arithmetic in float32."""
+"""Choosing a device, describing it, its memory, and keeping its arithmetic in float32."""
 
 import logging
 import os
 import platform
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -79,3 +79,31 @@ def full_precision() -> Iterator[None]:
                 stack.enter_context(torch.autocast(device_type, enabled=False))
         stack.enter_context(torch.no_grad())
         yield
+
+
+BYTES_PER_GAUSSIAN = 140
+"""The measured peak of a job: means, stds, gradients, momenta, noise and the certifier's copies."""
+CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def check_memory(gaussian_weights: int) -> None:
+    if not _can_hold(needed := gaussian_weights * BYTES_PER_GAUSSIAN):
+        raise PACBayesError(
+            f"{gaussian_weights:,} Gaussian weights need about {needed / 1e9:.1f} GB, more memory "
+            "than this process can have. Use a smaller network (model=cnn for images), smaller "
+            "inputs (data.size) or fewer Gaussian weights (model.gaussian=head)."
+        )
+
+
+def _can_hold(size: int) -> bool:
+    limits = []
+    for path in CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_text()))
+    if hasattr(os, "sysconf"):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    try:  # Untouched memory costs nothing, and shows a limit on the address space.
+        torch.empty(size, dtype=torch.uint8)
+    except RuntimeError:
+        return False
+    return all(size <= limit for limit in limits)

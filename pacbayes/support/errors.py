@@ -1,9 +1,12 @@
-"""The one exception that users are meant to see."""
+"""The one exception that users are meant to see, and faults in their own code."""
 
+import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 _LIBRARIES = (
     "site-packages",
@@ -45,3 +48,14 @@ def users_code(fault: str) -> Iterator[None]:
         own = [f for f in frames if not any(part in f.filename for part in _LIBRARIES)]
         place = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
         raise PACBayesError(f"{fault}{place} ({named_error(error)}).") from error
+
+
+def import_named(path: str, role: str) -> Any:
+    """``mynet.Net`` or ``mynet:Net``, from the working directory or an installed package."""
+    module, _, name = path.replace(":", ".").rpartition(".")
+    if not module:
+        raise PACBayesError(f"The {role} {path!r} must be written module.Name, as in mine.Name.")
+    if str(Path.cwd()) not in sys.path:
+        sys.path.insert(0, str(Path.cwd()))
+    with users_code(f"The {role} {path} cannot be imported"):
+        return getattr(import_module(module), name)

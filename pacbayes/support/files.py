@@ -1,9 +1,12 @@
 """Files that are written whole or not at all."""
 
+import csv
+import io
 import json
 import os
+import re
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -68,3 +71,22 @@ def read_json(path: Path) -> Any:
         return json.loads(content)
     except (ValueError, RecursionError) as error:
         raise PACBayesError(f"{path} is truncated or is not JSON: {error}.") from error
+
+
+NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+
+
+def csv_text(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerows([_cell(value) for value in row] for row in (header, *rows))
+    return text.getvalue()
+
+
+def _cell(value: object) -> object:
+    """Text that would be taken for a formula gets the apostrophe that marks it as text."""
+    if not isinstance(value, str) or NUMBER.fullmatch(value):
+        return value
+    value = value.replace("\r", "\n")  # Older writers leave it unquoted, and it would end the row.
+    formula = value.startswith("\t") or value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if formula else value

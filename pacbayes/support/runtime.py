@@ -1,10 +1,15 @@
-"""Where work runs, and whether its progress is shown. Neither changes what is claimed."""
+"""Where work runs, how it is seeded and timed, and whether its progress is shown."""
 
+import hashlib
+import json
+import random
 import sys
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
@@ -43,3 +48,45 @@ class Runtime:
 
 
 QUIET = Runtime()
+
+
+def derive_seed(*purpose: object) -> int:
+    return int(hashlib.sha256(json.dumps(purpose).encode()).hexdigest()[:8], 16)
+
+
+def reseed(*purpose: object) -> None:
+    """Seed every global generator that a user's network or augmentation might draw from."""
+    seed = derive_seed(*purpose)
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+@contextmanager
+def seeded(*purpose: object) -> Iterator[None]:
+    """Reseed the global generators, and give the caller their own state back afterwards."""
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+        stack.enter_context(torch.random.fork_rng(devices=devices))
+        reseed(*purpose)
+        yield
+
+
+class Stopwatch:
+    """Seconds spent in named parts, and as ``other`` the rest since it was made."""
+
+    def __init__(self) -> None:
+        self._start = time.perf_counter()
+        self._parts: dict[str, float] = {}
+
+    @contextmanager
+    def time(self, part: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._parts[part] = self._parts.get(part, 0.0) + time.perf_counter() - start
+
+    def seconds(self) -> dict[str, float]:
+        other = time.perf_counter() - self._start - sum(self._parts.values())
+        return self._parts | {"other": other}

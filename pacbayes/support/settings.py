@@ -1,10 +1,13 @@
-"""Settings that are checked when they are made, and whose faults name their config key."""
+"""Settings and arguments that are checked by pydantic, and whose faults name their config key."""
 
+import dataclasses
 import difflib
-from collections.abc import Iterable
+import inspect
+import typing
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
 from pacbayes.support.errors import PACBayesError
 
@@ -47,3 +50,39 @@ class Settings(BaseModel):
 
     def _check(self) -> None:
         """Refuse combinations of values."""
+
+
+CHECKS = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+def checked_arguments(
+    function: Callable[..., Any],
+    values: Mapping[str, Any],
+    *,
+    prefix: str,
+    supplied: Mapping[str, Any],
+    rest: type | None = None,
+) -> dict[str, Any]:
+    """``values`` as the keyword-only arguments of ``function``. Null stands for its default.
+
+    ``supplied`` holds arguments that are not the user's to set, and the function gets those that it
+    names. ``rest`` is the dataclass whose fields the function takes as ``**kwargs``.
+    """
+    hints = typing.get_type_hints(function, include_extras=True)
+    parameters = inspect.signature(function).parameters
+    fields: dict[str, Any] = {
+        name: (hints[name], ... if p.default is p.empty else p.default)
+        for name, p in parameters.items()
+        if p.kind is p.KEYWORD_ONLY and name not in supplied
+    }
+    if rest is not None:
+        types = typing.get_type_hints(rest)
+        fields |= {
+            field.name: (types[field.name], field.default) for field in dataclasses.fields(rest)
+        }
+    given = {key: value for key, value in values.items() if value is not None or key not in fields}
+    try:
+        model = create_model("Arguments", __config__=CHECKS, **fields)(**given)
+    except ValidationError as error:
+        raise explain(error, prefix=prefix, known=fields) from None
+    return dict(model) | {name: value for name, value in supplied.items() if name in parameters}

@@ -1,22 +1,144 @@
-"""A store of trained prior networks, so that jobs which share a prior train it once."""
+"""A store of trained priors, keyed alike in every process, so that a shared one is trained once."""
 
+import inspect
 import json
-from collections.abc import Callable
+import re
+import sys
+from collections.abc import Callable, Mapping, Set
 from contextlib import ExitStack
+from enum import Enum
+from functools import partial
 from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any
 
+import numpy as np
 import torch
 from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 from torch import nn
 
+from pacbayes.certificate.digests import arrays_digest, bytes_digest, digest
 from pacbayes.certifier.networks import as_arrays, load_tensors, tensors
-from pacbayes.support.digests import arrays_digest
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.files import write_file
 from pacbayes.support.ranks import from_first_rank, rank
 from pacbayes.training.runtime import Curves, TrainingRuntime, replay
+
+PACKAGE = Path(__file__).parents[1]
+
+
+def network_key(network: nn.Module) -> str:
+    """A network's tensors, options and source. It names checkpoints, so it outlives upgrades."""
+    trainable = [name for name, p in network.named_parameters() if p.requires_grad]
+    met: list[Any] = [c for module in network.modules() for c in type(module).__mro__]
+    options = [
+        (name, _describe(type(module), met), _describe(_options(module), met))
+        for name, module in network.named_modules(remove_duplicate=False)
+    ]
+    starting = arrays_digest(as_arrays(network=tensors(network)))
+    return digest(starting, trainable, options, _users_sources(met))
+
+
+def code_key(value: object) -> str:
+    """Any objects, with their state and the code that they run, libraries' and ours included."""
+    met: list[Any] = []
+    parts, done = [_describe(value, met, 12)], set()
+    for item in met:  # It grows as we go.
+        if id(item) in done:
+            continue
+        done.add(id(item))
+        if isinstance(item, nn.Module):
+            parts.append(network_key(item))
+            met += map(type, item.modules())
+        elif isinstance(item, type):
+            methods = vars(item).items() if _is_script(item) else ()
+            own = {k: v for k, v in methods if callable(v) or not k.startswith("_")}
+            parts.append(_describe((item.__bases__, own), met))
+        elif inspect.isfunction(item):
+            read = inspect.getclosurevars(item).globals if _is_script(item) else None
+            parts.append(_describe((item.__code__, item.__kwdefaults__, read), met))
+        elif inspect.ismethod(item):
+            parts.append(_describe((item.__func__, item.__self__), met))
+        elif isinstance(item, CodeType):
+            parts.append(_describe((item.co_code.hex(), item.co_names, item.co_consts), met))
+        elif not hasattr(item, "__dict__") and not isinstance(item, Mapping | Set | list | tuple):
+            parts.append(re.sub("0x[0-9a-fA-F]+", "", repr(item)))
+    files = {*map(_path, _modules(met)), *PACKAGE.glob("training/*.py")}
+    software = sorted(bytes_digest(path.read_bytes()) for path in files)
+    return digest(parts, _users_sources(met), software, torch.__version__)
+
+
+def _options(module: nn.Module) -> dict[str, object]:
+    bookkeeping = vars(nn.Module())
+    options = {key: value for key, value in vars(module).items() if key not in bookkeeping}
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    return options | {f"hook {number}": hook for number, hook in enumerate(hooks)}
+
+
+def _describe(value: object, met: list[Any], depth: int = 6) -> object:
+    """``value`` as JSON with no addresses. ``met`` collects the objects on the way."""
+    if value is None or isinstance(value, int | float | str | Enum | Path | torch.dtype):
+        return repr(value)
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+        return digest(repr(value.tolist()))
+    met.append(value)
+    if isinstance(value, type):
+        return f"{value.__module__}.{value.__qualname__}"
+    inner = partial(_describe, met=met, depth=depth - 1)
+    if not depth or isinstance(value, nn.Module) or inspect.ismodule(value):
+        return getattr(value, "__name__", type(value).__qualname__)
+    if isinstance(value, Mapping):
+        return sorted(map(repr, map(inner, value.items())))
+    if isinstance(value, Set):
+        return sorted(map(repr, map(inner, sorted(value, key=repr))))
+    if isinstance(value, list | tuple):
+        return list(map(inner, value))
+    if isinstance(value, partial):
+        return inner((value.func, value.args, value.keywords))
+    if inspect.isfunction(value):
+        captured = inspect.getclosurevars(value).nonlocals
+        place = (value.__module__, value.__qualname__, value.__code__.co_firstlineno)
+        return inner((*place, value.__defaults__, captured))
+    return inner((type(value), getattr(value, "__name__", None), getattr(value, "__dict__", None)))
+
+
+def _users_sources(met: list[Any]) -> list[str]:
+    """The file and the numeric constants of each of the user's modules behind these objects."""
+    sources = []
+    for module in filter(_is_users, _modules(met)):
+        constants = {k: v for k, v in vars(module).items() if type(v) in (int, float)}
+        sources.append(repr((bytes_digest(_path(module).read_bytes()), _describe(constants, []))))
+    return sorted(sources)
+
+
+def _modules(met: list[Any]) -> set[ModuleType]:
+    """The modules that define these objects, and the user's modules that those draw on."""
+    found: set[ModuleType] = set()
+    pending = list(map(inspect.getmodule, met))
+    while pending:
+        module = pending.pop()
+        if module is not None and module not in found and _path(module).is_file():
+            found.add(module)
+            if _is_users(module):
+                pending += map(inspect.getmodule, list(vars(module).values()))
+    return found
+
+
+def _path(module: ModuleType) -> Path:
+    return Path(getattr(module, "__file__", None) or "")
+
+
+def _is_script(definition: Any) -> bool:
+    """Whether it comes from a script or a notebook, where a file does not say what it does."""
+    return definition.__module__ == "__main__" or definition.__module__ not in sys.modules
+
+
+def _is_users(module: ModuleType) -> bool:
+    path, standard_library = _path(module), Path(inspect.__file__).parent
+    installed = {"site-packages", "dist-packages"} & set(path.parts)
+    return not (installed or path.is_relative_to(standard_library) or path.is_relative_to(PACKAGE))
 
 
 def train_once(

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from pacbayes.certificate.record import Family
-from pacbayes.certifier.gaussians import unit_noise
-from pacbayes.nn.layers import linear_moments
-from pacbayes.nn.parameter import GaussianParameter
+from pacbayes.certifier.noise import unit_noise
+from pacbayes.training.layers import GaussianParameter, linear_moments
 
 
 class NoisePool:

@@ -18,7 +18,7 @@ from pacbayes.certifier.populations import populations
 from pacbayes.certifier.rows import Rows, resident
 from pacbayes.support.errors import PACBayesError, users_code
 from pacbayes.support.ranks import from_first_rank, rank, world_size
-from pacbayes.support.seeds import derive_seed, reseed
+from pacbayes.support.runtime import derive_seed, reseed
 from pacbayes.training.losses import FittingLoss
 from pacbayes.training.runtime import Curves
 from pacbayes.training.settings import TrainingSettings

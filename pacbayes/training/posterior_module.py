@@ -14,22 +14,21 @@ from pacbayes.certificate.learnt_stds import owner
 from pacbayes.certificate.risks import ClassError, Cost, Error
 from pacbayes.certifier.populations import populations
 from pacbayes.certifier.split import Split
-from pacbayes.nn.outputs import logit_reader
-from pacbayes.nn.posterior import Features, Posterior
-from pacbayes.nn.subclasses import refuse_overrides
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.runtime import QUIET, Runtime
 from pacbayes.training.draws import NoisePool, Sampler
-from pacbayes.training.module import Batch, TrainingModule
-from pacbayes.training.settings import PosteriorSettings
-from pacbayes.training.start import start_from
-from pacbayes.training.surrogates import (
+from pacbayes.training.layers import refuse_overrides
+from pacbayes.training.losses import (
     QUADRATURE,
     clamped_cross_entropy,
     graded_surrogate,
     rescaled,
     smooth_zero_one,
 )
+from pacbayes.training.module import Batch, TrainingModule
+from pacbayes.training.outputs import logit_reader
+from pacbayes.training.posterior import Features, Posterior, start_from
+from pacbayes.training.settings import PosteriorSettings
 
 # No bound says anything beyond a few nats a row.
 DIVERGED_NATS_PER_ROW = 100

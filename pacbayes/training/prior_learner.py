@@ -7,22 +7,24 @@ import torch
 from torch import nn
 from torch.optim.swa_utils import update_bn
 
+from pacbayes.certificate.digests import digest
 from pacbayes.certificate.risks import Error, Risk
 from pacbayes.certifier.checks import stored_copy
 from pacbayes.certifier.cut import Cut
-from pacbayes.certifier.networks import eval_copy, load_tensors, tensors
-from pacbayes.certifier.probes import learns_nothing
+from pacbayes.certifier.networks import eval_copy, learns_nothing, load_tensors, tensors
 from pacbayes.certifier.rows import Rows, chunks
-from pacbayes.nn.outputs import fit_label_scale
-from pacbayes.support.digests import digest
 from pacbayes.support.errors import PACBayesError, users_code
 from pacbayes.support.ranks import from_first_rank, world_size
-from pacbayes.training.cache import train_once
-from pacbayes.training.committee_module import CommitteeModule, committee_of
+from pacbayes.training.cache import code_key, network_key, train_once
 from pacbayes.training.heads import solve_head
-from pacbayes.training.keys import code_key, network_key
-from pacbayes.training.prior_defaults import with_defaults
-from pacbayes.training.prior_module import Augment, PriorModule
+from pacbayes.training.outputs import fit_label_scale
+from pacbayes.training.prior_module import (
+    Augment,
+    CommitteeModule,
+    PriorModule,
+    committee_of,
+    with_defaults,
+)
 from pacbayes.training.runtime import PLAIN, Curves, TrainingRuntime, replay
 from pacbayes.training.settings import PriorSettings
 from pacbayes.training.trainer import train

@@ -1,4 +1,4 @@
-"""The Lightning module that trains a plain network on the prior rows."""
+"""The Lightning modules that train a plain network, or a committee, on the prior rows."""
 
 import math
 from collections.abc import Callable
@@ -10,13 +10,54 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from pacbayes.certificate.risks import Error, Risk
+from pacbayes.certificate.split import number_groups
 from pacbayes.certifier.networks import load_tensors, tensors
 from pacbayes.certifier.rows import Rows, chunks
-from pacbayes.nn.outputs import logit_reader
+from pacbayes.models.committee import Committee
+from pacbayes.models.hugging_face import Encoder
 from pacbayes.support.errors import users_code
+from pacbayes.support.ranks import world_size
 from pacbayes.training.module import Batch, TrainingModule
-from pacbayes.training.prior_defaults import tuned_encoders, with_defaults
+from pacbayes.training.outputs import logit_reader
 from pacbayes.training.settings import PriorSettings
+
+LEAST_EPOCHS, STEPS, MOST_PASSES = 20, 1500, 50
+"""Rows that are not images get about STEPS steps, in at most MOST_PASSES passes."""
+TUNING_EPOCHS = 4
+
+
+def tuned_encoders(network: nn.Module) -> list[Encoder]:
+    return [module for module in network.modules() if isinstance(module, Encoder) and module.lr]
+
+
+def with_defaults(
+    settings: PriorSettings, network: nn.Module, rows: Rows, risk: Risk
+) -> PriorSettings:
+    members = max((m.members for m in network.modules() if isinstance(m, Committee)), default=1)
+    images = rows.inputs[:1].ndim >= 4
+    validation = settings.validation_fraction
+    if validation is None:
+        # Labels of tables are noisy, and a network soon memorises them.
+        noisy = not images and len(rows) >= (200 if members == 1 else 40)
+        validation = min(0.15, 10_000 / (members * len(rows))) if noisy else 0.0
+    count = len(rows) - (int(len(rows) * validation) if members == 1 else 0)
+    batch_size = settings.batch_size or members * min(
+        max(count // 24, 16), 128 if members == 1 else 64
+    )
+    epochs = min(round(STEPS / math.ceil(count / batch_size)), members * MOST_PASSES)
+    chosen = {
+        "validation_fraction": validation,
+        "batch_size": batch_size,
+        "epochs": LEAST_EPOCHS if images else max(epochs, LEAST_EPOCHS),
+        "label_smoothing": 0.1 if images and risk.name in ("error", "top_k") else 0.0,
+        "lr": 3e-3 if members > 1 else None,
+    }
+    if tuned_encoders(network):
+        chosen |= {"validation_fraction": 0.0, "batch_size": 32, "epochs": TUNING_EPOCHS}
+    return settings.model_copy(
+        update={k: v for k, v in chosen.items() if getattr(settings, k) is None}
+    )
+
 
 Augment = Callable[[Tensor], Tensor]
 
@@ -154,3 +195,57 @@ class PriorModule(TrainingModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         self.best_loss, self.best = checkpoint["best"]
+
+
+def committee_of(network: nn.Module) -> Committee | None:
+    return next((module for module in network.modules() if isinstance(module, Committee)), None)
+
+
+class CommitteeModule(PriorModule):
+    """Each member leaves out a fold of its own, and is validated on that."""
+
+    def __init__(self, network: nn.Module, rows: Rows, *arguments: Any, **options: Any) -> None:
+        super().__init__(network, rows, *arguments, **options)
+        self.members = self.committee.members
+        units = torch.arange(len(rows))
+        if rows.groups is not None:
+            units = torch.from_numpy(number_groups(rows.groups.numpy()))
+        share = min(self.settings.validation_fraction or 0, 1 / self.members)
+        fold_size = int(share * (int(units.max()) + 1))
+        self.folds = units // fold_size if fold_size else torch.full_like(units, -1)
+        self.monitor = "prior/validation_loss" if fold_size else "prior/loss"
+        if self.risk.name == "error" and rows.groups is None:
+            # A member's loss rises from overconfidence long before the committee's error does.
+            self.leeway = 0.1
+
+    @property
+    def committee(self) -> Committee:
+        found = committee_of(self.network)
+        assert found is not None
+        return found
+
+    def held_out(self, rows: Rows, fraction: float) -> int:
+        return 0
+
+    def epoch_batches(self, generator: torch.Generator) -> list[Tensor]:
+        """A batch holds an equal run of rows for each member, on every rank."""
+        each = math.ceil(self.epoch_rows / (self.steps_per_epoch * self.members * world_size()))
+        count, orders = each * world_size() * self.steps_per_epoch, []
+        for member in range(self.members):
+            order = self.shuffled(generator)
+            own = order[self.folds[order] != member]
+            orders.append(own[torch.arange(count) % len(own)])
+        return [runs.flatten() for runs in torch.stack(orders).chunk(self.steps_per_epoch, dim=1)]
+
+    def validation_batches(self) -> tuple[Rows, list[Tensor]]:
+        folds = [(self.folds == member).nonzero()[:, 0] for member in range(self.members)]
+        shortest = min(map(len, folds))
+        runs = torch.stack([fold[:shortest] for fold in folds]).split(512, dim=1)
+        return self.rows, [run.flatten() for run in runs if shortest]
+
+    def on_validation_start(self) -> None:
+        self.committee.apart = True
+
+    def on_validation_end(self) -> None:
+        self.committee.apart = False
+        super().on_validation_end()

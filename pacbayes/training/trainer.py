@@ -1,33 +1,126 @@
-"""Running a module under a Lightning Trainer of our making."""
+"""Running a module under a Lightning Trainer: its devices, progress bar and checkpoints."""
 
 import inspect
+import io
 import logging
 import os
 import signal
 import threading
+import time
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.accelerators import CUDAAccelerator
 from pytorch_lightning.callbacks import Checkpoint
 from pytorch_lightning.loggers.logger import DummyLogger
 from pytorch_lightning.plugins.environments import LightningEnvironment
+from pytorch_lightning.plugins.io import TorchCheckpointIO
 from pytorch_lightning.strategies import DDPStrategy
 
-from pacbayes.support.digests import digest
+from pacbayes.certificate.digests import digest
+from pacbayes.support.devices import find_device
 from pacbayes.support.errors import PACBayesError, users_code
+from pacbayes.support.files import write_file
 from pacbayes.support.ranks import from_first_rank, world_size
-from pacbayes.support.seeds import seeded
+from pacbayes.support.runtime import seeded
 from pacbayes.support.settings import unknown_key
-from pacbayes.training.callbacks import EpochCheckpoint, Progress, WholeFileIO
-from pacbayes.training.devices import local_devices, process_count
-from pacbayes.training.keys import code_key
+from pacbayes.training.cache import code_key
 from pacbayes.training.module import TrainingModule
-from pacbayes.training.runtime import PLAIN, TrainingRuntime
+from pacbayes.training.runtime import PLAIN, TrainingRuntime, replay
 from pacbayes.training.settings import as_tuple, check_lightning
+
+
+def local_devices(trainer: Mapping[str, Any]) -> list[torch.device]:
+    """One for each process on this machine."""
+    device, given = _accelerator(trainer), trainer.get("devices", 1)
+    if device.type == "cuda":
+        with users_code(f"trainer.devices={given} is not allowed"):
+            numbers = CUDAAccelerator.parse_devices(-1 if given == "auto" else given)
+        return [torch.device("cuda", number) for number in numbers or ()]
+    if isinstance(given, list | tuple) and all(type(number) is int for number in given):
+        return [device] * len(given)
+    count = 1 if given in ("auto", -1, "-1") else given
+    return [device] * int(count) if str(count).isdecimal() else []
+
+
+def process_count(trainer: Mapping[str, Any]) -> int:
+    if type(nodes := trainer.get("num_nodes", 1)) is not int or nodes < 1:
+        raise PACBayesError(f"trainer.num_nodes={nodes} is not allowed: it must be a count.")
+    if not (devices := local_devices(trainer)):
+        raise PACBayesError(
+            f"trainer.devices={trainer['devices']} is not allowed: it must be a count, a list of "
+            "devices' numbers, or auto."
+        )
+    return len(devices) * nodes
+
+
+def own_device(trainer: Mapping[str, Any]) -> torch.device:
+    """This process's device. A launcher may have started more processes than were asked for."""
+    devices, local_rank = local_devices(trainer), int(os.environ.get("LOCAL_RANK", 0))
+    if local_rank < len(devices):
+        return devices[local_rank]
+    return _accelerator(trainer)
+
+
+def _accelerator(trainer: Mapping[str, Any]) -> torch.device:
+    if ":" in str(given := trainer.get("accelerator", "cpu")):
+        raise PACBayesError(f"trainer.accelerator={given} takes no number: set trainer.devices.")
+    return find_device(given, "trainer.accelerator")
+
+
+CHECKPOINT_SECONDS = 5.0
+
+
+class Progress(pl.Callback):
+    def __init__(self, advance: Callable[[int], None]) -> None:
+        self.advance = advance
+
+    def on_fit_start(self, trainer: pl.Trainer, module: Any) -> None:
+        self.advance(len(module.curves) * module.steps_per_epoch)
+        replay(module.curves, trainer.loggers)
+
+    def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        self.advance(1)
+
+
+class EpochCheckpoint(Checkpoint):
+    """Saves between epochs, where a run resumes exactly. ``ModelCheckpoint``'s timer does not."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.saved_at = path, time.monotonic()
+
+    def on_train_epoch_end(self, trainer: pl.Trainer, module: Any) -> None:
+        due = from_first_rank(time.monotonic() - self.saved_at >= CHECKPOINT_SECONDS)
+        if due or trainer.should_stop or trainer.current_epoch + 1 == module.epochs:
+            trainer.save_checkpoint(self.path, weights_only=False)
+            self.saved_at = time.monotonic()
+
+    def on_save_checkpoint(self, trainer: pl.Trainer, module: Any, checkpoint: Any) -> None:
+        checkpoint["stopped_early"] = trainer.should_stop
+
+    def on_load_checkpoint(self, trainer: pl.Trainer, module: Any, checkpoint: Any) -> None:
+        trainer.should_stop = checkpoint.get("stopped_early", False)
+
+
+class WholeFileIO(TorchCheckpointIO):
+    """Lightning's own writer goes through the temporary folder, and so may leave half a file."""
+
+    def save_checkpoint(self, checkpoint: Any, path: Any, storage_options: Any = None) -> None:
+        buffer = io.BytesIO()
+        torch.save(checkpoint, buffer)
+        write_file(Path(path), buffer.getvalue())
+
+    def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        try:
+            return torch.load(path, map_location="cpu", weights_only=True)
+        except Exception as error:  # torch has a type for each way of being unreadable.
+            raise PACBayesError(f"{path} is damaged. Delete it and run again.") from error
+
 
 DEFAULTS = {"num_sanity_val_steps": 0, "inference_mode": False}
 FIXED = {

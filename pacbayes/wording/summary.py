@@ -6,22 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from pacbayes.certificate import Certificate
-from pacbayes.wording.advice import advice
-from pacbayes.wording.findings import baseline, breakdown, class_records
+from pacbayes.wording.advice import advice, baseline, breakdown, class_records
 from pacbayes.wording.sentences import (
     EACH_ALONE,
     MOST_CLASSES_NAMED,
-    deployment,
-    headline,
-    refutations,
-    reservations,
-)
-from pacbayes.wording.terms import (
     PREDICTORS,
     certified,
     deployed_name,
+    deployment,
+    headline,
     measured,
     random_weights,
+    refutations,
+    reservations,
     risk_name,
     theorem_name,
     units,

@@ -10,7 +10,7 @@ from scipy import integrate, stats
 
 from pacbayes import bounds
 from pacbayes.bounds.betting import GRID, Bet, sampled_betting_bound
-from pacbayes.bounds.tails import allowed_misses, exact_tail_level, positives_needed
+from pacbayes.bounds.binomial import allowed_misses, exact_tail_level, positives_needed
 from tests.bounds.oracle import deltas, mp, repeatable
 
 histograms = st.dictionaries(st.integers(0, 100), st.integers(1, 10**6), min_size=1, max_size=6)

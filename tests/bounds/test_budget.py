@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pacbayes.bounds.budget import Budget
+from pacbayes.certificate.budget import Budget
 from pacbayes.support.errors import PACBayesError
 from tests.bounds.oracle import deltas, repeatable
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributions import Normal, kl_divergence
 
 import pacbayes as pb
-from pacbayes.certifier.private import noisy_class_sums
+from pacbayes.certifier.prior import noisy_class_sums
 from pacbayes.certifier.rows import Rows
 from tests.support import blobs, quick_fit
 

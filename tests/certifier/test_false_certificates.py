@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset, TensorDataset, WeightedRandomSampler
 
 import pacbayes as pb
-from pacbayes.certificate.partition import split_indices
+from pacbayes.certificate.split import split_indices
 from pacbayes.certifier.sampler import Sampler
 from pacbayes.models.standard import cnn
 from pacbayes.training.augment import Affine

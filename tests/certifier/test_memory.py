@@ -2,7 +2,7 @@ import pytest
 from torch import nn
 
 import pacbayes as pb
-from pacbayes.support import memory
+from pacbayes.support import devices as memory
 from tests.support import quick_fit
 
 

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 import pacbayes as pb
-from pacbayes.certifier import datasets
 from pacbayes.certifier.seal import PriorRecipe, seal_prior
-from pacbayes.nn.factory import build
+from pacbayes.data import datasets
+from pacbayes.training.factory import build
 
 ROWS = 400
 LABELS = torch.randint(2, (ROWS,), generator=torch.Generator().manual_seed(0))

@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pacbayes as pb
-from pacbayes.certificate.partition import split_indices
-from pacbayes.certifier import datasets
+from pacbayes.certificate.split import split_indices
 from pacbayes.certifier.rows import LazyInputs
+from pacbayes.data import datasets
 from pacbayes.training.augment import Affine
 from tests.support import blobs, quick_fit
 

@@ -11,15 +11,15 @@ from torch import nn
 
 import pacbayes as pb
 from pacbayes import risks
+from pacbayes.certificate.budget import CertificateSettings
 from pacbayes.certificate.claims import Ingredients
 from pacbayes.certificate.parts import Trials
 from pacbayes.certificate.record import Stratum
-from pacbayes.certificate.settings import CertificateSettings
 from pacbayes.certifier.certifier import Certifier
 from pacbayes.certifier.noise import Noise
-from pacbayes.certifier.pilot import plan_trials
 from pacbayes.certifier.rows import Rows
 from pacbayes.support.runtime import QUIET
+from pacbayes.training.pilot import plan_trials
 
 
 def diagonal():

@@ -9,7 +9,7 @@ from torch import nn
 
 import pacbayes as pb
 from pacbayes.certifier.certifier import Certifier
-from pacbayes.training.keys import network_key
+from pacbayes.training.cache import network_key
 from tests.support import blobs
 
 DATA = ("data=arrays", "data.path=rows.npz")

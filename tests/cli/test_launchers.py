@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import pytest
 
 from pacbayes.certificate import verify
-from pacbayes.runs.sweep_folder import read_sweep
+from pacbayes.sweeps.folder import read_sweep
 from tests.conftest import ROOT
 from tests.support import QUICK
 

@@ -6,7 +6,7 @@ from pacbayes import api
 from pacbayes.certificate import verify
 from pacbayes.cli import job
 from pacbayes.runs import result
-from pacbayes.runs.sweep_folder import read_sweep
+from pacbayes.sweeps.folder import read_sweep
 from tests.support import QUICK
 
 optuna = pytest.importorskip("optuna", reason="needs the optuna extra")

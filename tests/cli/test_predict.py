@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import save_file
 
 import pacbayes as pb
-from pacbayes.certificate.partition import split_indices
+from pacbayes.certificate.split import split_indices
 from tests.support import QUICK, blobs, quick_fit
 
 LABELS = ("=SUM(A1)", "-1")

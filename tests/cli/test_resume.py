@@ -11,7 +11,7 @@ from pacbayes.certificate import verify
 from pacbayes.certifier import certifier
 from pacbayes.cli import main
 from pacbayes.runs import result
-from pacbayes.training import callbacks
+from pacbayes.training import trainer as callbacks
 from pacbayes.training.module import TrainingModule
 
 NETWORK = """

@@ -11,8 +11,8 @@ from pacbayes import api
 from pacbayes.bounds.checks import format_up
 from pacbayes.certificate import verify
 from pacbayes.runs import result
-from pacbayes.runs.sweep_folder import read_sweep
 from pacbayes.support.errors import PACBayesError
+from pacbayes.sweeps.folder import read_sweep
 from pacbayes.training.prior_module import PriorModule
 from tests.support import QUICK, blobs
 

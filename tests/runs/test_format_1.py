@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import pacbayes as pb
-from pacbayes.readers.builtin import load_digits
+from pacbayes.data.builtin import load_digits
 from pacbayes.runs.reopen import run_factory
 from pacbayes.training.prior_module import PriorModule
 from pacbayes.training.runtime import TrainingRuntime

@@ -10,7 +10,7 @@ from scipy import stats
 from torch import nn
 
 import pacbayes as pb
-from pacbayes.readers.inputs import read_inputs
+from pacbayes.data.inputs import read_inputs
 from tests.support import QUICK, blobs, quick_fit, small_mlp
 
 X, Y = blobs(300, spread=1.5).tensors

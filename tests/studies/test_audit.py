@@ -7,11 +7,11 @@ import pytest
 import torch
 from scipy.stats import binom, binomtest, norm
 
-from pacbayes.bounds.budget import Budget
+from pacbayes.certificate.budget import Budget
 from pacbayes.certificate.claims import CLAIMS
-from pacbayes.certificate.partition import seed_from_labels, split_indices
 from pacbayes.certificate.parts import Terms, Trials
 from pacbayes.certificate.risks import RISKS
+from pacbayes.certificate.split import seed_from_labels, split_indices
 from pacbayes.certifier import losses
 from pacbayes.certifier.populations import Population
 from pacbayes.studies import audit

@@ -9,7 +9,7 @@ from torch.utils.data import TensorDataset
 
 import pacbayes as pb
 from pacbayes.certifier.rows import Rows
-from pacbayes.reporting.comparison import read_comparison
+from pacbayes.report.comparison import read_comparison
 from pacbayes.studies.compare import estimates, linear
 from pacbayes.studies.compare.guarantees import guarantees
 from pacbayes.support.runtime import QUIET

@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy.linalg import null_space
 
-from pacbayes.readers.synthetic import MarginDistribution
+from pacbayes.data.synthetic import MarginDistribution
 from pacbayes.studies.enumeration import best_hyperplane, check_searchable
 from pacbayes.support.errors import PACBayesError
 

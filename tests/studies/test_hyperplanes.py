@@ -4,7 +4,7 @@ import math
 import pytest
 import torch
 
-from pacbayes.certifier.gaussians import Gaussians
+from pacbayes.certifier.noise import Gaussians
 from pacbayes.studies import hyperplanes
 from pacbayes.support.errors import PACBayesError
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from sklearn.neighbors import KNeighborsClassifier
 
-from pacbayes.readers.synthetic import MarginDistribution
+from pacbayes.data.synthetic import MarginDistribution
 from pacbayes.studies import knn
 from pacbayes.studies.decay import Estimate, fit_decay
 from pacbayes.studies.neighbours import excess_risks

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from pacbayes.readers.synthetic import MarginDistribution
+from pacbayes.data.synthetic import MarginDistribution
 from pacbayes.studies.margins import estimate_margin, estimate_network_margin
 from pacbayes.support.errors import PACBayesError
 

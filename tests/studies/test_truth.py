@@ -4,9 +4,9 @@ from torch import nn
 
 import pacbayes as pb
 from pacbayes.certifier.sampler import Sampler
-from pacbayes.readers.synthetic import MarginDistribution
+from pacbayes.data.synthetic import MarginDistribution
 from pacbayes.studies.truth import true_risk, true_risks
-from pacbayes.wording.terms import PREDICTORS
+from pacbayes.wording.sentences import PREDICTORS
 
 LINE = MarginDistribution()
 

@@ -10,8 +10,7 @@ from torch import nn
 import pacbayes as pb
 from pacbayes.support.errors import PACBayesError
 from pacbayes.training.augment import Affine
-from pacbayes.training.cache import train_once
-from pacbayes.training.keys import code_key, network_key
+from pacbayes.training.cache import code_key, network_key, train_once
 from pacbayes.training.prior_module import PriorModule
 from pacbayes.training.runtime import TrainingRuntime
 from tests.support import blobs

@@ -5,9 +5,9 @@ import torch
 
 import pacbayes as pb
 from pacbayes import bounds, objectives
-from pacbayes.steps import sealed
+from pacbayes.api import sealed
+from pacbayes.training.losses import clamped_cross_entropy, smooth_zero_one
 from pacbayes.training.prior_learner import PriorLearner
-from pacbayes.training.surrogates import clamped_cross_entropy, smooth_zero_one
 from tests.support import blobs, quick_fit
 
 BOUNDS = {

@@ -12,8 +12,8 @@ from torch.nn import functional as F
 import pacbayes as pb
 from pacbayes.certificate.risks import find_class
 from pacbayes.models.standard import Cosines, mlp
-from pacbayes.nn.parameter import GaussianParameter, Stretch
 from pacbayes.training.draws import draw_with_kl, moments_with_kl
+from pacbayes.training.layers import GaussianParameter, Stretch
 from pacbayes.training.muon import Muon
 from tests.support import QUICK, blobs, quick_fit, small_mlp
 

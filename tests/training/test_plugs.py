@@ -14,8 +14,8 @@ from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau, StepLR
 from torch.utils.data import DataLoader
 
 import pacbayes as pb
-from pacbayes.training import callbacks
-from pacbayes.training.keys import code_key
+from pacbayes.training import trainer as callbacks
+from pacbayes.training.cache import code_key
 from pacbayes.training.prior_learner import PriorLearner
 from pacbayes.training.runtime import TrainingRuntime
 from pacbayes.training.trainer import train
@@ -218,7 +218,7 @@ def test_a_notebooks_code_is_keyed_by_what_it_does_alike_in_every_process():
     edits = [("0.1", "0.2"), ("* 2", "+ 2"), ('"c"', '"d"'), ("lr=1", "lr=2"), (": 3", ": 4")]
     assert len({key(NOTEBOOK), *(key(NOTEBOOK.replace(*edit)) for edit in edits)}) == 6
     program = (
-        "from pacbayes.training.keys import code_key\n"
+        "from pacbayes.training.cache import code_key\n"
         f"exec({NOTEBOOK!r}, names := {{'__name__': 'notebook'}}); print(code_key(names['plug']))"
     )
     other = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)

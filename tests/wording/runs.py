@@ -3,9 +3,9 @@
 from torch import nn
 
 import pacbayes as pb
-from pacbayes.certificate.settings import CertificateSettings
+from pacbayes.certificate.budget import CertificateSettings
 from pacbayes.certifier.certifier import Certifier
-from pacbayes.certifier.datasets import as_rows
+from pacbayes.data.datasets import as_rows
 from pacbayes.runs.measurements import measure
 from pacbayes.support.runtime import QUIET
 from tests.certifier.test_risks import least_squares

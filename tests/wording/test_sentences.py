@@ -17,11 +17,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import pacbayes as pb
 from pacbayes import risks
 from pacbayes.certificate.record import Caveat
-from pacbayes.reporting.report import write_report
-from pacbayes.wording.sentences import headline, statement
-from pacbayes.wording.terms import certified
-from tests.reporting.test_dashboards import WANDB, play, table, values, wandb_records
-from tests.reporting.test_report import Page, sweep_of
+from pacbayes.report.report import write_report
+from pacbayes.wording.sentences import certified, headline, statement
+from tests.report.test_dashboards import WANDB, play, table, values, wandb_records
+from tests.report.test_report import Page, sweep_of
 from tests.support import blobs
 from tests.wording.runs import CLASSES, NUMBERS, TEST, TEST_NUMBERS, TWO, fitted
 

@@ -5,7 +5,7 @@ from itertools import groupby
 from pathlib import Path
 
 from pacbayes.bounds.checks import check_count
-from pacbayes.reporting.figures import save_figure, save_table
+from pacbayes.report.figures import save_figure, save_table
 from pacbayes.studies.audit import error_cases, risk_cases
 from pacbayes.studies.audit.figure import draw_figure
 from pacbayes.studies.audit.tallies import DELTA, LEVEL, Tally, allowed_failures, tally

@@ -8,14 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pacbayes.api import fit
+from pacbayes.api import fit, learn_prior
 from pacbayes.bounds.binomial import clopper_pearson
-from pacbayes.bounds.budget import Budget
+from pacbayes.certificate.budget import Budget
 from pacbayes.certifier.rows import Rows
 from pacbayes.certifier.split import Split
-from pacbayes.readers.synthetic import MarginDistribution
+from pacbayes.data.synthetic import MarginDistribution
 from pacbayes.runs.result import Result
-from pacbayes.steps import learn_prior
 from pacbayes.studies.audit.quick import BLOCK_TRIALS, ROW_TRIALS, Opaque, certified, least_squares
 from pacbayes.studies.audit.tallies import DELTA, HOLDOUT, RANDOMIZED, Case, Outcome, outcomes
 from pacbayes.studies.truth import true_risk

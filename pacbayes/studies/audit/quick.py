@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from pacbayes.api import certify
 from pacbayes.certifier.prior import Prior
 from pacbayes.certifier.rows import Rows
 from pacbayes.certifier.split import Split
-from pacbayes.nn.posterior import Posterior
 from pacbayes.runs.result import Result
-from pacbayes.steps import certify
 from pacbayes.studies.audit.tallies import DELTA
-from pacbayes.support.seeds import seeded
+from pacbayes.support.runtime import seeded
+from pacbayes.training.posterior import Posterior
 
 ROW_TRIALS, BLOCK_TRIALS = 10_000, 200
 STEPS = 2

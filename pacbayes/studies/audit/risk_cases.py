@@ -8,13 +8,13 @@ import torch
 from torch import nn
 
 from pacbayes import risks
+from pacbayes.api import learn_prior
 from pacbayes.bounds.binomial import clopper_pearson
 from pacbayes.certificate.risks import Risk
 from pacbayes.certifier.rows import Rows
 from pacbayes.certifier.seal import Learner
 from pacbayes.certifier.split import Split
 from pacbayes.runs.result import Result
-from pacbayes.steps import learn_prior
 from pacbayes.studies.audit.laws import FiniteLaw, clusters, line, patients
 from pacbayes.studies.audit.quick import Opaque, certified, least_squares
 from pacbayes.studies.audit.tallies import (

@@ -13,8 +13,7 @@ from numpy.typing import ArrayLike
 from scipy.stats import binom
 
 from pacbayes.runs.result import Result
-from pacbayes.support.runtime import QUIET, Runtime
-from pacbayes.support.seeds import derive_seed
+from pacbayes.support.runtime import QUIET, Runtime, derive_seed
 
 DELTA = 0.2
 LEVEL = 0.001

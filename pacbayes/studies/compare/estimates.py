@@ -15,14 +15,14 @@ from pacbayes.certificate import Certificate
 from pacbayes.certifier.networks import eval_copy
 from pacbayes.certifier.prior import Prior
 from pacbayes.certifier.rows import Rows, chunks
-from pacbayes.reporting.comparison import ComparisonRow
+from pacbayes.report.comparison import ComparisonRow
 from pacbayes.studies.compare.guarantees import beyond_plain_error
 from pacbayes.support.runtime import Runtime
 from pacbayes.training.prior_module import PriorModule
 from pacbayes.training.settings import PriorSettings
 from pacbayes.training.trainer import train
-from pacbayes.wording.findings import baseline
-from pacbayes.wording.terms import PREDICTORS, deployed_name
+from pacbayes.wording.advice import baseline
+from pacbayes.wording.sentences import PREDICTORS, deployed_name
 
 FOLDS, INNER_FOLDS = 5, 2
 FEWEST_ROWS, MOST_ROWS, MOST_NUMBERS = 40, 2000, 2**25

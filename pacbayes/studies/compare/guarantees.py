@@ -14,11 +14,11 @@ from pacbayes.certificate.claims import Ingredients
 from pacbayes.certificate.risks import Risk
 from pacbayes.certifier.losses import whole_losses
 from pacbayes.certifier.rows import Rows
-from pacbayes.reporting.comparison import ComparisonRow
+from pacbayes.report.comparison import ComparisonRow
 from pacbayes.runs.result import Result
 from pacbayes.studies.compare.linear import LINEAR_METHODS, linear_bounds
-from pacbayes.wording.findings import counted_loss
-from pacbayes.wording.terms import PREDICTORS, deployed_name, measured, theorem_name, units
+from pacbayes.wording.advice import counted_loss
+from pacbayes.wording.sentences import PREDICTORS, deployed_name, measured, theorem_name, units
 
 
 def guarantees(result: Result, bound_rows: Rows) -> list[ComparisonRow]:

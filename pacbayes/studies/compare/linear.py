@@ -13,9 +13,9 @@ import torch
 from pacbayes.bounds.checks import nudge_up
 from pacbayes.bounds.classical import covering_term, rademacher_term, vc_term
 from pacbayes.certifier.rows import Rows, chunks
-from pacbayes.reporting.comparison import ComparisonRow
+from pacbayes.report.comparison import ComparisonRow
 from pacbayes.runs.predictors import Predictors
-from pacbayes.wording.terms import PREDICTORS
+from pacbayes.wording.sentences import PREDICTORS
 
 MARGINS = tuple(2 ** (-step / 2) for step in range(20))
 RADII = tuple(2 ** (-step / 2) for step in range(60))

@@ -1,0 +1,108 @@
+"""How δ is shared: among a claim's steps, a search's priors and runs, and learnt stds."""
+
+import os
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import Field, field_validator
+
+from pacbayes.bounds.checks import check_count, check_delta
+from pacbayes.bounds.theorems import Theorem
+from pacbayes.certificate.risks import PlainRisk, as_risk
+from pacbayes.support.errors import PACBayesError
+from pacbayes.support.settings import Count, Settings
+
+# Part of certificate format 1. More trials make up for a small share, which the theorem cannot do.
+SAMPLING_SHARE = 0.1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    """Each property is what one step may spend so that its claim holds at ``delta``.
+
+    A claim then holds for all the runs of the search at once, and so for the best of them.
+    """
+
+    delta: float
+    priors_tried: int = 1
+    runs_tried: int = 1
+
+    def __post_init__(self) -> None:
+        check_delta(self.delta)
+        check_count("priors_tried", self.priors_tried, least=1)
+        check_count("runs_tried", self.runs_tried, least=1)
+
+    @property
+    def bound(self) -> float:
+        """The theorem holds for all posteriors at once, so only priors pay."""
+        return self.delta * (1 - SAMPLING_SHARE) / self.priors_tried
+
+    @property
+    def sampling(self) -> float:
+        """A Monte Carlo step: the trials, or the count of disagreements."""
+        return self.delta * SAMPLING_SHARE / self.runs_tried
+
+    @property
+    def bound_beside_disagreement(self) -> float:
+        """The theorem's share in a claim that has two Monte Carlo steps."""
+        return self.delta * (1 - 2 * SAMPLING_SHARE) / self.priors_tried
+
+    @property
+    def draw(self) -> float:
+        """Every run draws anew, and may have picked its prior by looking at earlier runs."""
+        return self.delta / (self.priors_tried * self.runs_tried)
+
+    @property
+    def holdout(self) -> float:
+        return self.delta / self.priors_tried
+
+    @property
+    def test_rows(self) -> float:
+        return self.delta / self.runs_tried
+
+
+class CertificateSettings(Settings):
+    """What is claimed, and how much sampling backs it."""
+
+    prefix = "certificate."
+
+    delta: Annotated[float, Field(gt=0, lt=1)] = 0.05
+    theorem: Theorem | None = None
+    trials: Count | None = None
+    slack: Annotated[float, Field(gt=0, lt=1)] | None = None
+    priors_tried: Count = 1
+    runs_tried: Count | None = None
+    also: PlainRisk | None = None
+
+    @field_validator("also", mode="before")
+    @classmethod
+    def _as_risk(cls, given: Any) -> Any:
+        if given is not None and not isinstance(given := as_risk(given), PlainRisk):
+            raise ValueError("it must be error, top_k or cross_entropy")
+        return given
+
+    @property
+    def budget(self) -> Budget:
+        # Whoever tried K priors certified at least K times, unless they say otherwise.
+        runs = self.runs_tried or self.priors_tried
+        return Budget(delta=self.delta, priors_tried=self.priors_tried, runs_tried=runs)
+
+
+def check_declared(*, priors_tried: bool, runs_tried: bool) -> None:
+    """A job of a search that another program runs cannot count it, so both counts must be given."""
+    if os.environ.get("WANDB_SWEEP_ID") and not (priors_tried and runs_tried):
+        raise PACBayesError(
+            "This job is one of a wandb sweep (WANDB_SWEEP_ID is set), whose best bound holds only "
+            "if every job pays for all of them. Add certificate.priors_tried=K (every prior that "
+            "the sweep could reach) and certificate.runs_tried=N (its run_cap) to the sweep's "
+            "command, or in Python pass priors_tried and runs_tried."
+        )
+
+
+def declared_settings(
+    priors_tried: int | None, runs_tried: int | None, **others: Any
+) -> CertificateSettings:
+    """The settings of a call from Python, in which a count that was not given is None."""
+    check_declared(priors_tried=priors_tried is not None, runs_tried=runs_tried is not None)
+    priors = 1 if priors_tried is None else priors_tried
+    return CertificateSettings(priors_tried=priors, runs_tried=runs_tried, **others)

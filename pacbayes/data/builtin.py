@@ -1,0 +1,203 @@
+"""The public data sets: digits, MNIST, Fashion-MNIST and CIFAR-10."""
+
+import contextlib
+import gzip
+import io
+import math
+import os
+import struct
+import tempfile
+import zlib
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import platformdirs
+import torch
+
+from pacbayes.certifier.rows import LazyInputs, Rows
+from pacbayes.data.arrays import scaled_pixels
+from pacbayes.data.task import Task, describe, divided_task
+from pacbayes.support.errors import PACBayesError
+from pacbayes.support.files import read_file
+
+DIGITS = tuple("0123456789")
+GARMENTS = (
+    "T-shirt/top",
+    "Trouser",
+    "Pullover",
+    "Dress",
+    "Coat",
+    "Sandal",
+    "Shirt",
+    "Sneaker",
+    "Bag",
+    "Ankle boot",
+)
+CIFAR_CLASSES = (
+    "airplane",
+    "automobile",
+    "bird",
+    "cat",
+    "deer",
+    "dog",
+    "frog",
+    "horse",
+    "ship",
+    "truck",
+)
+IDX_SETS = {"mnist": ("MNIST", DIGITS), "fashion_mnist": ("FashionMNIST", GARMENTS)}
+IDX_FILES = (
+    "train-images-idx3-ubyte",
+    "train-labels-idx1-ubyte",
+    "t10k-images-idx3-ubyte",
+    "t10k-labels-idx1-ubyte",
+)
+
+
+def data_root(root: str | Path | None) -> Path:
+    chosen = root or os.environ.get("PACBAYES_DATA") or platformdirs.user_cache_dir("pacbayes")
+    return Path(chosen).expanduser()
+
+
+def load_digits(*, test_fraction: float = 0.2, split_seed: int = 0) -> Task:
+    from sklearn import datasets
+
+    bunch = datasets.load_digits()
+    rows = _image_rows(bunch.images[:, None], bunch.target, white=16)
+    description = describe("image", rows.inputs) | {"white": 16}
+    return divided_task(
+        rows, DIGITS, description, test_fraction=test_fraction, split_seed=split_seed
+    )
+
+
+def load_mnist(*, root: str | Path | None = None) -> Task:
+    return load_idx_set("mnist", root=root)
+
+
+def load_fashion_mnist(*, root: str | Path | None = None) -> Task:
+    return load_idx_set("fashion_mnist", root=root)
+
+
+def load_idx_set(name: str, *, root: str | Path | None = None) -> Task:
+    """MNIST or Fashion-MNIST. Files already there are read as they are; the rest is downloaded."""
+    title, classes = IDX_SETS[name]
+    base = data_root(root)
+    if not all(_find(base, title, file) for file in IDX_FILES):
+        _download_idx(base, title)
+    paths = [_find(base, title, file) or base / title / "raw" / file for file in IDX_FILES]
+    train, test = (_idx_rows(paths[i], paths[i + 1], len(classes)) for i in (0, 2))
+    return _image_task(train, test, classes)
+
+
+def load_cifar10(*, root: str | Path | None = None) -> Task:
+    """The official binary files if they are there, and else the Python ones or a download."""
+    from torchvision.datasets import CIFAR10
+
+    base = data_root(root)
+    if (folder := base / "cifar-10-batches-bin").is_dir():
+        names = [f"data_batch_{number}" for number in range(1, 6)], ["test_batch"]
+        train, test = (_cifar_rows([folder / f"{n}.bin" for n in part]) for part in names)
+        return _image_task(train, test, CIFAR_CLASSES)
+    try:
+        # torchvision checks each file's MD5 before it unpickles it.
+        with contextlib.redirect_stdout(io.StringIO()):
+            parts = [CIFAR10(base, train=train, download=True) for train in (True, False)]
+    except (OSError, RuntimeError, EOFError) as error:
+        raise PACBayesError(
+            f"CIFAR-10 is missing or damaged, and downloading it failed ({_brief(error)}). "
+            f"Put {CIFAR10.filename} in {base}, or unpack the binary version there, or set "
+            "data.root to a folder that holds either."
+        ) from error
+    train, test = (_image_rows(p.data.transpose(0, 3, 1, 2), p.targets, white=255) for p in parts)
+    return _image_task(train, test, tuple(parts[0].classes))
+
+
+def _cifar_rows(paths: list[Path]) -> Rows:
+    """A record is a label and 3×32×32 pixels. They stay bytes until a batch is read."""
+    parts = [np.frombuffer(read_file(path), np.uint8) for path in paths]
+    for path, part in zip(paths, parts, strict=True):
+        if (
+            not len(part)
+            or len(part) % 3073
+            or len(part) != max(map(len, parts))
+            or part[::3073].max() > 9
+        ):
+            raise PACBayesError(f"{path} is truncated or damaged. Put a complete copy there.")
+    records = np.concatenate(parts).reshape(-1, 3073)
+    pixels = partial(scaled_pixels, records[:, 1:].reshape(-1, 3, 32, 32), 255)
+    labels = torch.from_numpy(records[:, 0].astype(np.int64))
+    return Rows(LazyInputs(pixels, torch.arange(len(labels))), labels)
+
+
+def read_idx(path: Path) -> np.ndarray:
+    """An IDX file of unsigned bytes, gzipped or not, whatever its name says."""
+    try:
+        content = path.read_bytes()
+        if content[:2] == b"\x1f\x8b":
+            content = gzip.decompress(content)
+        if content[:3] != b"\0\0\x08":
+            raise ValueError("it is not an IDX file of bytes")
+        shape = struct.unpack_from(f">{content[3]}I", content, 4)
+        body = np.frombuffer(content, np.uint8, offset=4 + 4 * len(shape))
+        if len(body) != math.prod(shape):
+            raise ValueError(f"it holds {len(body)} of {math.prod(shape)} bytes")
+    except (OSError, EOFError, ValueError, IndexError, zlib.error, struct.error) as error:
+        raise PACBayesError(
+            f"{path} is truncated or damaged ({_brief(error)}). Put a complete copy there, or "
+            "delete it to have it downloaded."
+        ) from error
+    return body.reshape(shape)
+
+
+def _find(base: Path, title: str, file: str) -> Path | None:
+    names = (file, f"{file}.gz", file.replace("-idx", ".idx"))
+    folders = [base / title / "raw", base / title]
+    # Both sets use the same file names, so loose files count only in a folder named for the set.
+    for folder, named in ((base / "raw", base), (base, base), (base, base.parent)):
+        if "".join(filter(str.isalpha, named.name)).lower() == title.lower():
+            folders.append(folder)
+    return next((f / name for f in folders for name in names if (f / name).is_file()), None)
+
+
+def _download_idx(base: Path, title: str) -> None:
+    from torchvision import datasets
+
+    raw = base / title / "raw"
+    try:
+        raw.mkdir(parents=True, exist_ok=True)
+        # A scratch folder: a broken download leaves nothing behind, and replaces nothing.
+        with tempfile.TemporaryDirectory(dir=raw) as scratch:
+            getattr(datasets, title)(scratch, download=True)
+            for file in IDX_FILES:
+                if not _find(base, title, file):
+                    Path(scratch, title, "raw", file).replace(raw / file)
+    except (OSError, RuntimeError, EOFError) as error:
+        missing = ", ".join(file for file in IDX_FILES if not _find(base, title, file))
+        raise PACBayesError(
+            f"{title} is not under {base}, and downloading it failed ({_brief(error)}). Put "
+            f"{missing} (gzipped or not) in {raw}, or set data.root to the folder above {title}."
+        ) from error
+
+
+def _idx_rows(images_path: Path, labels_path: Path, classes: int) -> Rows:
+    images, labels = read_idx(images_path), read_idx(labels_path)
+    if images.ndim != 3 or labels.shape != images.shape[:1] or (labels >= classes).any():
+        raise PACBayesError(
+            f"{images_path} (shape {images.shape}) and {labels_path} (shape {labels.shape}) are "
+            f"not images with one of {classes} labels each. Put the original files there."
+        )
+    return _image_rows(images[:, None], labels, white=255)
+
+
+def _image_rows(images: np.ndarray, labels: np.ndarray | list[int], *, white: int) -> Rows:
+    pixels = torch.from_numpy(images.astype(np.float32, order="C")).div_(white)
+    return Rows(pixels, torch.from_numpy(np.array(labels, np.int64)))
+
+
+def _image_task(train: Rows, test: Rows, classes: tuple[str, ...]) -> Task:
+    return Task(train, test, classes, describe("image", train.inputs) | {"white": 255})
+
+
+def _brief(error: Exception) -> str:
+    return " ".join(str(error).split())[-120:]

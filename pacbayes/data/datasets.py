@@ -1,0 +1,137 @@
+"""Turning a user's Dataset into fixed rows."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+
+from pacbayes.certificate.split import group_ids
+from pacbayes.certifier.rows import MEMORY_LIMIT, Inputs, LazyInputs, Rows
+from pacbayes.support.errors import PACBayesError
+
+MISSING = ("None", "nan", "<NA>", "NaT", "")
+
+
+def as_rows(dataset: Any, groups: Any = None) -> Rows:
+    """Read ``(inputs, labels)``, or a Dataset of pairs. ``groups`` names each row's subject."""
+    rows = dataset if isinstance(dataset, Rows) else _read(dataset)
+    return rows if groups is None else replace(rows, groups=_as_groups(groups))
+
+
+def _read(dataset: Any) -> Rows:
+    """Checks that a Dataset is a fixed list of rows."""
+    _check_indexable(dataset)
+    if type(dataset) is TensorDataset and len(dataset.tensors) == 2:
+        dataset = dataset.tensors
+    if isinstance(dataset, tuple) and len(dataset) == 2 and hasattr(dataset[0], "shape"):
+        try:
+            return Rows(_as_input(dataset[0]), _as_labels(_as_tensor(dataset[1])))
+        except TypeError as error:
+            raise PACBayesError(f"The inputs and labels must be numbers ({error}).") from error
+    first = _pair(dataset, 0)[0]
+    keep = first.nbytes * len(dataset) <= MEMORY_LIMIT
+    stored = first.new_empty((len(dataset) if keep else 0, *first.shape))
+    labels = []
+    for index in range(len(dataset)):
+        x, label = _stable_pair(dataset, index)
+        if (x.shape, x.dtype) != (first.shape, first.dtype):
+            raise PACBayesError(
+                f"Row {index} is {x.dtype} of shape {tuple(x.shape)}, but row 0 is {first.dtype} "
+                f"of shape {tuple(first.shape)}. Resize, pad or cast the rows to match."
+            )
+        if keep:
+            stored[index] = x
+        labels.append(label)
+
+    def read(positions: Sequence[int]) -> Tensor:
+        return torch.stack([_pair(dataset, index)[0] for index in positions])
+
+    inputs = stored if keep else LazyInputs(read, torch.arange(len(dataset)))
+    return Rows(inputs, _as_labels(torch.stack(labels)))
+
+
+def as_inputs(rows: Any) -> Inputs:
+    """Unlabelled rows: a tensor or array of inputs, or a Dataset whose labels are ignored."""
+    if isinstance(rows, LazyInputs):
+        return rows
+    if isinstance(rows, Tensor | np.ndarray):
+        return _as_input(rows)
+    _check_indexable(rows)
+    if isinstance(rows[0], tuple):
+        return as_rows([(rows[index][0], 0) for index in range(len(rows))]).inputs
+    return as_rows([(rows[index], 0) for index in range(len(rows))]).inputs
+
+
+def _check_indexable(dataset: Any) -> None:
+    if isinstance(dataset, DataLoader):
+        raise PACBayesError(
+            "Pass the Dataset, not a DataLoader: a loader may drop, repeat or reweight rows."
+        )
+    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
+        raise PACBayesError(f"The data must be an indexable Dataset, not {type(dataset).__name__}.")
+    if len(dataset) == 0:
+        raise PACBayesError("Too few rows: the Dataset is empty.")
+
+
+def _stable_pair(dataset: Any, index: int) -> tuple[Tensor, Tensor]:
+    # Cloned, since a Dataset may hand out one buffer that it refills.
+    first = tuple(part.clone() for part in _pair(dataset, index))
+    x, label = _pair(dataset, index)
+    if any(
+        a.shape != b.shape or not torch.equal(a.nan_to_num(), b.nan_to_num())
+        for a, b in zip(first, (x, label), strict=True)
+    ):
+        raise PACBayesError(
+            f"Row {index} differs between two reads, so the Dataset is not a fixed sample. Take "
+            "random transforms out of it and pass them as augment=, which touches training only."
+        )
+    return x, first[1]
+
+
+def _pair(dataset: Any, index: int) -> tuple[Tensor, Tensor]:
+    row = dataset[index]
+    try:
+        x, label = row
+        return _as_input(x), _as_tensor(label).reshape(()).double()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise PACBayesError(
+            f"Row {index} is not a pair of a tensor and one number ({error}). The Dataset "
+            "must yield (x, label), with several inputs joined in x. Images need ToTensor()."
+        ) from error
+
+
+def _as_tensor(values: Any) -> Tensor:
+    if isinstance(values, Tensor):
+        return values.detach().cpu()
+    return torch.as_tensor(np.require(values, requirements=("C", "W")))
+
+
+def _as_input(x: Any) -> Tensor:
+    tensor = _as_tensor(x)
+    return tensor.float() if tensor.is_floating_point() else tensor
+
+
+def _as_labels(labels: Tensor) -> Tensor:
+    """int64 if they can be class numbers, else float64."""
+    if labels.shape[1:].numel() != 1:
+        raise PACBayesError(f"Labels must be one number a row, not of shape {labels.shape[1:]}.")
+    labels = labels.flatten().double()
+    if not (finite := labels.isfinite()).all():
+        index = int(finite.byte().argmin())
+        raise PACBayesError(f"Row {index} has the label {labels[index].item()}. Remove the row.")
+    return labels.long() if ((labels >= 0) & (labels == labels.long())).all() else labels
+
+
+def _as_groups(groups: Any) -> Tensor:
+    names = np.asarray(groups, dtype=object) if not isinstance(groups, Tensor) else groups.numpy()
+    if names.ndim != 1:
+        raise PACBayesError(f"groups must name one subject a row, not have shape {names.shape}.")
+    # 7 and 7.0 are one subject.
+    texts = [str(int(n) if isinstance(n, float) and n.is_integer() else n) for n in names.tolist()]
+    if missing := [row for row, text in enumerate(texts) if text in MISSING]:
+        raise PACBayesError(f"Row {missing[0]} has no group. Name its subject, or remove the row.")
+    return torch.from_numpy(group_ids(texts))

@@ -1,0 +1,246 @@
+"""Image files of any size and mode, and folders of them with one sub-folder per class."""
+
+import logging
+import os
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from pacbayes.certificate.record import Caveat
+from pacbayes.certifier.rows import LazyInputs, Rows
+from pacbayes.data.labels import encode_groups, encode_labels, find_classes
+from pacbayes.data.tables.table import Column
+from pacbayes.data.task import Task, describe, divided_task
+from pacbayes.support.errors import PACBayesError, first_line, listing
+
+log = logging.getLogger(__name__)
+
+SUFFIXES = {
+    ".png",
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".bmp",
+    ".gif",
+    ".tif",
+    ".tiff",
+    ".webp",
+    ".pbm",
+    ".pgm",
+    ".ppm",
+}
+MAX_PIXELS = 80_000_000
+
+_SYSTEM_FILES = {"__macosx", "@eadir", "thumbs.db", "desktop.ini"}
+
+
+def find_images(folder: Path) -> dict[str, Path]:
+    """The images beneath ``folder`` by relative name, in an order that every system agrees on."""
+    if not folder.is_dir():
+        problem = "is not a folder" if folder.exists() else "does not exist"
+        raise PACBayesError(f"{folder} {problem}. Give the path of a folder of images.")
+    # macOS stores accents apart from their letters, which would change the order.
+    files = sorted(
+        (unicodedata.normalize("NFC", _printable(file.relative_to(folder))), file)
+        for file in _walk(folder, frozenset())
+    )
+    images = {name: file for name, file in files if file.suffix.lower() in SUFFIXES}
+    if stray := [name for name, _ in files if name not in images]:
+        log.warning(f"Skipped files in {folder} that are not known images: {listing(stray)}.")
+    if not images:
+        raise PACBayesError(
+            f"{folder} holds no images. Their names must end in {', '.join(sorted(SUFFIXES))}."
+        )
+    return images
+
+
+def lazy_images(files: Sequence[Path], shape: Sequence[int]) -> LazyInputs:
+    """Inputs of ``shape`` that are read on demand. A corrupt file is named now, before training."""
+    files = [file.absolute() for file in files]
+
+    def check(file: Path) -> None:
+        with _opened(file, side=1):
+            pass
+
+    _in_threads(check, files)
+    return LazyInputs(partial(_read_batch, files, tuple(shape)), torch.arange(len(files)))
+
+
+def _in_threads(work: Callable[[Any], None], items: Iterable[Any]) -> None:
+    """Pillow decodes and resizes outside the interpreter's lock."""
+    with ThreadPoolExecutor(torch.get_num_threads()) as workers:
+        list(workers.map(work, items))
+
+
+def _read_batch(files: list[Path], shape: tuple[int, ...], positions: Sequence[int]) -> Tensor:
+    channels, height, width = shape
+    batch = np.empty((len(positions), *shape), np.float32)
+
+    def read(row: int) -> None:
+        with _opened(files[positions[row]], side=2 * max(height, width)) as image:
+            upright, white = _flatten(ImageOps.exif_transpose(image) or image, channels)
+            pixels = np.asarray(upright.resize((width, height), Image.Resampling.BILINEAR))
+        batch[row] = np.atleast_3d(pixels).transpose(2, 0, 1)
+        batch[row] /= white
+
+    _in_threads(read, range(len(positions)))
+    return torch.from_numpy(batch).clamp_(0, 1)
+
+
+@contextmanager
+def _opened(file: Path, *, side: int) -> Iterator[Image.Image]:
+    """The decoded image. A large JPEG is decoded at a smaller scale, though not below ``side``."""
+    try:
+        with Image.open(file) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise ValueError(f"it is past the limit of {MAX_PIXELS:,} pixels")
+            image.draft(None, (side, side))
+            image.load()
+            yield image
+    except Exception as error:  # Pillow's decoders raise many kinds, SyntaxError among them.
+        raise PACBayesError(
+            f"The image {file} is corrupt or unusable ({first_line(error)}). Replace or remove it."
+        ) from error
+
+
+def _flatten(image: Image.Image, channels: int) -> tuple[Image.Image, int]:
+    """The image as grey or RGB without transparency, and the value of white in it."""
+    if image.mode.startswith(("I", "F")):
+        # Pillow's own conversion would clip these at 255.
+        white, pixels = 1 if image.mode == "F" else 65535, np.asarray(image).astype(np.float32)
+        if not 0 <= pixels.min() <= pixels.max() <= white:
+            raise ValueError(f"its pixels are not all between 0 and {white}")
+        return Image.fromarray(pixels), white
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("L" if channels == 1 else "RGB"), 255
+
+
+def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
+    if (real := folder.resolve()) in above:
+        return  # A link back up the tree.
+    try:
+        entries = list(folder.iterdir())
+    except OSError as error:
+        raise PACBayesError(f"Cannot read {folder}: {error.strerror or error}.") from error
+    for entry in entries:
+        if not entry.name.startswith(".") and entry.name.lower() not in _SYSTEM_FILES:
+            yield from _walk(entry, above | {real}) if entry.is_dir() else [entry]
+
+
+def _printable(path: Path) -> str:
+    """The name read as UTF-8, whatever the locale, so that it can be sorted and saved."""
+    return os.fsencode(path.as_posix()).decode(errors="backslashreplace")
+
+
+MAX_SIZE = 4096
+
+_SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
+
+
+def load_image_folder(
+    *,
+    path: str | Path,
+    test_path: str | Path | None = None,
+    test_fraction: float = 0.2,
+    size: int,
+    channels: int,
+    group: str | None = None,
+    split_seed: int | None,
+    regression: bool = False,
+) -> Task:
+    """Images are read on demand, and resized to ``size``×``size`` with 1 or 3 ``channels``."""
+    if channels not in (1, 3):
+        raise PACBayesError(f"data.channels must be 1 (grey) or 3 (colour), not {channels!r}.")
+    if not isinstance(size, int) or not 1 <= size <= MAX_SIZE:
+        raise PACBayesError(f"data.size must be a whole number from 1 to {MAX_SIZE}, not {size!r}.")
+    if group not in (None, "folder"):
+        raise PACBayesError(
+            f"data.group={group} is not possible for images. Lay them out as class/subject/image "
+            "and set data.group=folder."
+        )
+    if regression:
+        raise PACBayesError(
+            "A folder's labels are classes, and this risk needs numbers. Save the images and their "
+            "numbers as x and y of an npz file, and use data=arrays."
+        )
+    shape, folder = (channels, size, size), Path(path).expanduser()
+    files = _labelled_files(folder)
+    classes = find_classes(_folder_names(files, depth=0), source=str(path))
+    rows = _rows(files, classes, shape, grouped=bool(group))
+    description = describe("image", rows.inputs) | {"white": 255, "file": folder.resolve().name}
+    held_out = test_fraction if test_path is None else 0
+    task = divided_task(rows, classes, description, test_fraction=held_out, split_seed=split_seed)
+    if not group:
+        task = replace(task, caveats=_likely_subjects(files))
+    if test_path is None:
+        return task
+    files = _labelled_files(Path(test_path).expanduser())
+    return replace(
+        task, test=_rows(files, classes, shape, grouped=bool(group), training=rows.groups)
+    )
+
+
+def _labelled_files(folder: Path) -> dict[str, Path]:
+    images = find_images(folder)
+    # Case is set aside so that renaming "Cats" to "cats" does not reorder the rows.
+    names = sorted((name for name in images if "/" in name), key=str.casefold)
+    if not names:
+        raise PACBayesError(
+            f"The images in {folder} have no labels. Put them in one sub-folder per class."
+        )
+    if loose := [name for name in images if "/" not in name]:
+        log.warning(f"Skipped images in {folder} outside any class folder: {listing(loose)}.")
+    labels = [name.partition("/")[0] for name in names]
+    if {label.lower() for label in labels} <= _SPLIT_NAMES:
+        raise PACBayesError(
+            f"The sub-folders of {folder}, {listing(sorted(set(labels)))}, are splits and not "
+            "classes. Point data.path at the training one and data.test_path at the test one."
+        )
+    return {name: images[name] for name in names}
+
+
+def _likely_subjects(files: dict[str, Path]) -> tuple[Caveat, ...]:
+    folders = [name.split("/")[1] for name in files if name.count("/") > 1]
+    count = len(set(folders))
+    if count < 10 or len(folders) - count < len(files) / 10:
+        return ()
+    text = (
+        f"{len(folders):,} images lie in {count:,} sub-folders of their classes. If each is a "
+        "subject, the images are not independent, and the error on a new subject may be far above "
+        "the bound. To certify that error, set data.group=folder."
+    )
+    return (Caveat(kind="repeated_subjects", text=text),)
+
+
+def _folder_names(files: dict[str, Path], *, depth: int) -> Column:
+    """The name of each file's folder at that depth, or nothing if it lies higher."""
+    return Column.of(pa.array([[*name.split("/")[:-1], ""][depth] for name in files]))
+
+
+def _rows(
+    files: dict[str, Path],
+    classes: Sequence[str],
+    shape: Sequence[int],
+    *,
+    grouped: bool,
+    training: Tensor | None = None,
+) -> Rows:
+    paths = list(files.values())
+    labels = encode_labels(_folder_names(files, depth=0), classes, place=lambda at: str(paths[at]))
+    groups = None
+    if grouped:
+        subjects = _folder_names(files, depth=1)
+        groups = encode_groups(subjects, place=lambda at: str(paths[at]), training=training)
+    return Rows(lazy_images(paths, shape), labels, groups)

@@ -1,0 +1,115 @@
+"""New inputs, read the way a run's training inputs were."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pacbayes.certifier.rows import Inputs
+from pacbayes.data.arrays import conform, read_npy, read_npz
+from pacbayes.data.builtin import read_idx
+from pacbayes.data.datasets import as_inputs
+from pacbayes.data.images import SUFFIXES, find_images, lazy_images
+from pacbayes.data.packing import frame_numbers, packed_inputs
+from pacbayes.data.text import as_texts, tokenize
+from pacbayes.support.errors import PACBayesError
+from pacbayes.support.files import read_file
+
+log = logging.getLogger(__name__)
+
+
+def read_inputs(
+    path: str | Path,
+    description: Mapping[str, Any],
+    *,
+    sheet: str | None = None,
+    encoding: str | None = None,
+    prefix: str = "--",
+) -> tuple[Inputs, list[str]]:
+    """The inputs at ``path`` and a name for each. Labels, if there are any, are ignored.
+
+    A table's row is named by the number that a spreadsheet shows beside it, an array's by its
+    index, and an image by its path within the folder. ``prefix`` starts the names of a table's
+    ``sheet`` and ``encoding`` in messages.
+    """
+    path = Path(path).expanduser()
+    if not path.exists():
+        raise PACBayesError(f"{path} does not exist. Check the path of the inputs.")
+    plain = [name.lower().endswith(".txt") for name in (path.name, description.get("file", ""))]
+    if description["kind"] == "text" and plain == [True, False]:
+        from pacbayes.data.tables.delimited import read_lines
+
+        lines = read_lines(path, encoding, option=f"{prefix}encoding")
+        numbers = [str(number) for number, line in enumerate(lines, 1) if line.strip()]
+        return encode_inputs([line for line in lines if line.strip()], description), numbers
+    if description["kind"] in ("table", "text"):
+        from pacbayes.data.tables.encoder import encode, read_like
+
+        table = read_like(path, description, sheet=sheet, encoding=encoding, prefix=prefix)
+        return torch.from_numpy(encode(table, description)), list(map(str, table.numbers.tolist()))
+    if path.is_dir() or path.suffix.lower() in SUFFIXES:
+        _check_takes_images(path, description)
+        images = find_images(path) if path.is_dir() else {path.name: path}
+        return lazy_images(list(images.values()), description["shape"]), list(images)
+    inputs = conform(_read_array(path), description, source=path)
+    return inputs, [str(row) for row in range(len(inputs))]
+
+
+def encode_inputs(rows: Any, description: Mapping[str, Any]) -> Inputs:
+    """Rows given from Python, as the network reads them.
+
+    A DataFrame goes through a table's encoder by column name, and an array or a list by position.
+    Raw pixels are scaled. Other rows are the network's inputs already.
+    """
+    is_frame, kind = hasattr(rows, "iloc"), description["kind"]
+    if kind == "text" and not (hasattr(rows, "columns") or isinstance(rows, Tensor)):
+        return torch.from_numpy(tokenize(as_texts(rows), description)[0])
+    if "layout" in description:
+        return packed_inputs(rows, description["layout"])
+    if kind in ("table", "text") and (is_frame or isinstance(rows, np.ndarray | list)):
+        from pacbayes.data.tables.encoder import encode, named_like
+        from pacbayes.data.tables.files import read_frame
+
+        table = named_like(read_frame(rows), description)
+        return torch.from_numpy(encode(table, description))
+    if is_frame:
+        return conform(
+            frame_numbers(rows, description.get("frame_columns")), description, source="the frame"
+        )
+    if isinstance(rows, np.ndarray | Tensor) and (kind == "image" or description.get("mask")):
+        pixels = torch.as_tensor(rows).detach().cpu()
+        if description.get("mask") or not pixels.is_floating_point():
+            return conform(pixels.numpy(), description, source="the array")
+    return as_inputs(rows)
+
+
+def _check_takes_images(path: Path, description: Mapping[str, Any]) -> None:
+    shape, dtype = tuple(description["shape"]), description["dtype"]
+    if len(shape) != 3 or shape[0] not in (1, 3) or dtype != "float32":
+        raise PACBayesError(
+            f"{path} is an image or a folder, but the network reads {dtype} rows of shape "
+            f"{shape}. Give an npz or npy file."
+        )
+    if description["kind"] != "image":
+        log.warning(
+            "This network was trained on arrays, and images reach it as pixels in [0, 1]. If its "
+            "inputs were scaled in another way, give an npz file."
+        )
+
+
+def _read_array(path: Path) -> np.ndarray:
+    start = read_file(path, limit=6)
+    if start.startswith(b"PK"):
+        return read_npz(path, ("x",))["x"]
+    if start.startswith(b"\x93NUMPY"):
+        return read_npy(path)
+    if start.startswith((b"\0\0\x08", b"\x1f\x8b")):
+        return read_idx(path)
+    raise PACBayesError(
+        f"{path} is not in a format that this network reads. Give an npz, npy or IDX file or, "
+        "for a network that reads images, an image or a folder of them."
+    )

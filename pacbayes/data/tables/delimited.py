@@ -1,0 +1,195 @@
+"""A CSV or TSV file as columns of text, whatever its encoding and dialect."""
+
+import codecs
+import csv
+import io
+import logging
+import math
+import re
+import statistics
+from collections import Counter
+from itertools import islice, zip_longest
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from charset_normalizer import from_bytes
+from pyarrow import csv as arrow_csv
+
+from pacbayes.data.tables.table import Column, Table, check_size
+from pacbayes.support.errors import PACBayesError, first_line
+from pacbayes.support.files import read_file
+
+log = logging.getLogger(__name__)
+
+# The comma is last because ties go to the first: decimal commas can split rows evenly too.
+_DELIMITERS = "\t;|,"
+
+
+def read_delimited(path: Path, encoding: str | None, *, option: str) -> Table:
+    """Every record of the file. The cells that a short record lacks are null."""
+    _count_cells(path)
+    content = _utf8(path, encoding, option).removeprefix(codecs.BOM_UTF8).replace(b"\0", b"")
+    controls = len(re.findall(rb"[\x01-\x08\x0e-\x19]", start := content[:2000]))
+    # Nearly any bytes pass for UTF-16, though as one endless word.
+    if controls > len(start) / 100 or re.fullmatch(rb"[^\r\n\t;|,]{100,}", start):
+        raise _not_text(path, option)
+    if declared := re.match(rb'(?i)"?sep=(.)"? *(?=[\r\n])', content):
+        content = content[declared.end() :]
+    head = list(islice(_lines(content), 200))
+    marks = declared[1].decode() if declared else _DELIMITERS
+    delimiter = max(marks, key=lambda mark: max(Counter(_widths(head, mark)).values(), default=0))
+    if delimiter == "\t" and _quotes_are_text(content):
+        log.warning(f"{path.name} has stray quotes and even lines, so its quotes are read as text.")
+        content = re.sub(rb'(?<![^\t\r\n])[^\t\r\n"]*"[^\t\r\n]*', _quoted, content)
+    elif f'{delimiter} "'.encode() in content or any(' "' in line for line in head):
+        # Arrow sees a quote only at the very start of a cell.
+        padded = rf'(?<![^{re.escape(delimiter)}\r\n]) *("[^"]*(?:""[^"]*)*")'
+        content = re.sub(padded.encode(), rb"\1", content)
+    width = statistics.mode(_widths(head, delimiter) or [1])
+    try:
+        cells, numbers = _parse(path, content + b"\n" * (not content.strip()), delimiter, width)
+    except (pa.ArrowInvalid, csv.Error) as error:
+        _check_quotes(path, content, delimiter)
+        raise PACBayesError(f"{path} cannot be parsed ({first_line(error)}).") from error
+    lines = content.count(b"\n") + content.count(b"\r") - content.count(b"\r\n")
+    if lines + (not content.endswith((b"\n", b"\r"))) > len(numbers):
+        _check_quotes(path, content, delimiter)
+    del content
+    order = np.argsort(numbers, kind="stable")
+    columns = [Column.of(cells.pop(0)) for _ in range(len(cells))]
+    columns = [Column(column.values, column.codes[order]) for column in columns]
+    return Table(path.name, columns, numbers[order], delimiter=delimiter)
+
+
+def read_lines(path: Path, encoding: str | None, *, option: str) -> list[str]:
+    content = _utf8(path, encoding, option).removeprefix(codecs.BOM_UTF8)
+    return [line.rstrip("\r\n") for line in _lines(content)]
+
+
+def _quotes_are_text(content: bytes) -> bool:
+    """Whether every line has as many tabs, and some cell opens a quote that does not enclose it."""
+    stray = re.search(rb'(?<![^\t\r\n])"(?!(?:[^"\r\n]|"")*" *(?:[\t\r\n]|\Z))', content)
+    return bool(stray) and len({line.count(b"\t") for line in content.splitlines() if line}) == 1
+
+
+def _quoted(cell: re.Match[bytes]) -> bytes:
+    return b'"' + cell[0].replace(b'"', b'""') + b'"'
+
+
+def _count_cells(path: Path) -> None:
+    """Refuse a table that is too large, before it is in memory."""
+    counts: Counter[str] = Counter()
+    with path.open("rb") as file:
+        while block := file.read(2**24):
+            counts.update({mark: block.count(mark.encode()) for mark in f"{_DELIMITERS}\n"})
+            check_size(path, cells=counts["\n"] + max(counts[mark] for mark in _DELIMITERS))
+
+
+def _utf8(path: Path, encoding: str | None, option: str) -> bytes:
+    try:
+        others = (
+            [codecs.lookup(encoding).name] if encoding else ["cp1252", "utf_16_le", "utf_16_be"]
+        )
+    except LookupError as error:
+        raise PACBayesError(
+            f"{option}={encoding} is not a text encoding. Use a name such as cp1251."
+        ) from error
+    # A table is not prose, so no amount of punctuation rules a codec out.
+    matches = from_bytes(
+        read_file(path),
+        cp_isolation=["utf_8", "utf_16", "utf_32", *others],
+        threshold=math.inf,
+        preemptive_behaviour=False,
+    )
+    if not matches:
+        raise _not_text(path, option)
+    # Bytes are not valid UTF-8 of several bytes a character by chance.
+    match = max(matches, key=lambda match: match.encoding == "utf_8" and match.multi_byte_usage > 0)
+    if match.encoding == "cp1252" and not encoding:
+        log.warning(
+            f"{path.name} is not UTF-8 and was read as Windows-1252. If that is wrong, set "
+            f"{option}."
+        )
+    return match.output()
+
+
+def _not_text(path: Path, option: str) -> PACBayesError:
+    return PACBayesError(
+        f"{path} is not text in the expected encoding, xlsx or Parquet. Set {option}, unpack it if "
+        "it is compressed, or save it as UTF-8 CSV or xlsx, without a password."
+    )
+
+
+def _lines(content: bytes) -> io.TextIOWrapper:
+    return io.TextIOWrapper(io.BytesIO(content), encoding="utf-8", newline="")
+
+
+def _widths(lines: list[str], delimiter: str) -> list[int]:
+    """The lengths of the records that the delimiter splits."""
+    try:
+        records = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        return [len(record) for record in records if len(record) > 1]
+    except csv.Error:
+        return []
+
+
+def _parse(path: Path, content: bytes, delimiter: str, width: int) -> tuple[list[Any], np.ndarray]:
+    """Arrow's columns and their rows' numbers. Records of another width than usual come last."""
+    odd: dict[int, str] = {}
+
+    def set_aside(record: arrow_csv.InvalidRow) -> str:
+        odd[record.number] = "" if record.text.startswith("```") else record.text
+        return "skip"
+
+    names = [str(at) for at in range(width)]
+    even = arrow_csv.read_csv(
+        pa.BufferReader(content),
+        arrow_csv.ReadOptions(column_names=names, use_threads=False, block_size=2**24),
+        arrow_csv.ParseOptions(
+            delimiter=delimiter,
+            newlines_in_values=True,
+            ignore_empty_lines=False,
+            invalid_row_handler=set_aside,
+        ),
+        arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+    )
+    records = [next(csv.reader([text], delimiter=delimiter)) for text in odd.values()]
+    count = len(even) + len(odd)
+    check_size(path, cells=count * max(map(len, records), default=width))
+    cells = []
+    for usual, unusual in zip_longest(even.columns, zip_longest(*records)):
+        chunks = [pa.nulls(len(even), pa.string())] if usual is None else usual.chunks
+        cells.append(pa.chunked_array([*chunks, pa.array(unusual or [None] * len(odd), "string")]))
+    late = np.array(list(odd), np.int64)
+    return cells, np.concatenate([np.delete(np.arange(1, count + 1), late - 1), late])
+
+
+def _check_quotes(path: Path, content: bytes, delimiter: str) -> None:
+    """Look at the records of several lines: a stray quote swallows rows without a word."""
+    lines = list(_lines(content))
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    start, doubts = 0, []
+    try:
+        for record in reader:
+            if len(spanned := lines[start : reader.line_num]) > 1:
+                list(csv.reader(spanned, delimiter=delimiter, skipinitialspace=True, strict=True))
+                counts = Counter(line.count(delimiter) for line in spanned if line.strip())
+                marks, alike = counts.most_common(1)[0]
+                if marks and marks + 1 >= len(record) and alike >= 0.8 * counts.total():
+                    doubt = (
+                        f"The quotes in lines {start + 1} and {reader.line_num} of {path} make "
+                        "one cell of lines that look like rows. If they are rows, remove the quotes"
+                    )
+                    if marks * alike >= 12:  # Prose seldom has so many, so evenly spread.
+                        raise PACBayesError(f"{doubt}; if not, save the table as xlsx or Parquet.")
+                    doubts.append(doubt)
+            start = reader.line_num
+    except csv.Error as error:
+        raise PACBayesError(
+            f"Line {start + 1} of {path} opens a quote that is not closed properly ({error}). "
+            "Close or remove it."
+        ) from error
+    if doubts:
+        log.warning(f"{doubts[0]}. There are {len(doubts)} such cell(s).")

@@ -1,0 +1,97 @@
+"""A table's label column, as classes or as numbers to predict."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pacbayes.certificate.record import Caveat
+from pacbayes.data.labels import check_discrete, check_enough, encode_labels, find_classes
+from pacbayes.data.tables.cells import clean, is_missing, lacks_quantity, value_key
+from pacbayes.data.tables.fitting import how_to_read, shared_unit
+from pacbayes.data.tables.quantities import NotationCheck, Quantities
+from pacbayes.data.tables.table import Table
+from pacbayes.support.errors import PACBayesError, listing
+
+log = logging.getLogger(__name__)
+
+
+def labelled_rows(
+    table: Table, target: int, classes: Sequence[str], *, regression: bool, role: str = "rows"
+) -> tuple[Table, list[Caveat]]:
+    """The rows that have a label, and a caveat if others do not."""
+    column, known = table.columns[target], {value_key(clean(name)) for name in classes}
+    lacks = lacks_quantity if regression else is_missing
+    missing = column.map(lambda cell: lacks(cell) and value_key(cell) not in known)
+    if missing.all():
+        raise PACBayesError(
+            f"Column {table.names[target]!r} of {table.source} holds no labels. Fill it in, or "
+            "check data.label."
+        )
+    if not missing.any():
+        return table, []
+    words = [] if regression else sorted(column.take(missing).counts().keys() - {"", "nan"})
+    hint = f" {listing(words)} means missing, unless data.classes lists it." if words else ""
+    log.warning(
+        f"Left out {missing.sum()} row(s) without a label, first at "
+        f"{table.place(int(missing.argmax()), target)}.{hint}"
+    )
+    text = (
+        f"{missing.sum():,} of {len(table):,} {role} have no label and were left out, so the claim "
+        f"covers labelled rows only.{hint}"
+    )
+    return table.take(~missing), [Caveat(kind="dropped_rows", text=text)]
+
+
+def table_classes(table: Table, target: int, declared: tuple[str, ...]) -> tuple[str, ...]:
+    labels, source = table.columns[target], _source(table, target)
+    if declared:
+        check_enough(labels, source=source)
+        if len(labels.counts()) < 2 or len(declared) < 2:
+            raise PACBayesError(f"data.classes and {source} must each hold at least two classes.")
+        return declared
+    classes = find_classes(labels, source=source)
+    check_discrete(classes, rows=len(table), source=source)
+    counts = labels.counts(lambda label: value_key(clean(label)))
+    if lone := [name for name in classes if counts[value_key(clean(name))] == 1]:
+        row = int(labels.map(clean(lone[0]).__eq__).argmax())
+        log.warning(
+            f"Only one row has the label {listing(lone)}, first at {table.place(row, target)}. If "
+            "that is a typo, correct it."
+        )
+    return classes
+
+
+def class_labels(table: Table, target: int, classes: Sequence[str]) -> Tensor:
+    return encode_labels(table.columns[target], classes, place=lambda row: table.place(row, target))
+
+
+def label_notation(table: Table, target: int, decimal: str | None) -> dict[str, Any]:
+    """How a label that is a number is written. Like the class names, that is taken as known."""
+    column = table.columns[target]
+    check_enough(column, source=_source(table, target))
+    unit = shared_unit(column.take(slice(1000)).counts())
+    numbers = Quantities.of(column, "number", unit=unit)
+    return how_to_read(table, target, numbers, {"decimal": decimal}, unit=unit, others=set())
+
+
+def number_labels(
+    table: Table, target: int, notation: Mapping[str, Any], check: NotationCheck | None = None
+) -> Tensor:
+    numbers = Quantities.of(table.columns[target], "number", unit=notation.get("unit", ""))
+    values = numbers.settled(notation["decimal"], table, target)
+    if (unread := np.isnan(values)).any():
+        raise PACBayesError(
+            f"The label {table.cell(int(unread.argmax()), target)} is not a number, which this "
+            "risk needs. Correct it, or choose a risk for classes."
+        )
+    if check:
+        check.add(numbers, notation["decimal"], target)
+    return torch.from_numpy(values)
+
+
+def _source(table: Table, target: int) -> str:
+    return f"column {table.names[target]!r} of {table.source}"

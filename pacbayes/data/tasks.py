@@ -1,0 +1,121 @@
+"""Merging a data set's classes, as declared beforehand."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from pacbayes.certificate.risks import find_class
+from pacbayes.certifier.rows import Rows
+from pacbayes.data.inputs import read_inputs
+from pacbayes.data.task import Task
+from pacbayes.support.errors import PACBayesError
+from pacbayes.support.settings import checked_arguments
+
+
+def merged(task: Task, merge: Any) -> Task:
+    """``merge`` maps each new class to the classes that it replaces. The others stay."""
+    if not task.classes:
+        raise PACBayesError("This risk is for labels that are numbers. Leave out data.merge.")
+    if not isinstance(merge, dict) or not all(isinstance(v, list) and v for v in merge.values()):
+        raise PACBayesError(
+            f"data.merge={merge} must list the members of each new class, as in "
+            "'data.merge={low:[0,1,2],high:[3,4]}'."
+        )
+    new: dict[int, str] = {}
+    for name, members in merge.items():
+        for member in members:
+            label = find_class(member, task.classes, key="data.merge")
+            if new.setdefault(label, str(name)) != str(name):
+                raise PACBayesError(f"data.merge puts {member!r} in two classes. Choose one.")
+    if taken := {c for i, c in enumerate(task.classes) if i not in new} & set(new.values()):
+        raise PACBayesError(
+            f"data.merge names a new class {min(taken)!r}, and there is one already. List that "
+            "among its members, or choose another name."
+        )
+    names = [new.get(label, name) for label, name in enumerate(task.classes)]
+    if len(classes := tuple(dict.fromkeys(names))) < 2:
+        raise PACBayesError("data.merge leaves one class, and a classifier needs two.")
+    table = torch.tensor([classes.index(name) for name in names])
+
+    def relabelled(rows: Rows) -> Rows:
+        return replace(rows, labels=table[rows.labels])
+
+    test = None if task.test is None else relabelled(task.test)
+    return replace(task, train=relabelled(task.train), test=test, classes=classes)
+
+
+# By name, so that a run imports pandas only if its data needs them.
+LOADERS = {
+    "digits": "builtin.load_digits",
+    "mnist": "builtin.load_mnist",
+    "fashion_mnist": "builtin.load_fashion_mnist",
+    "cifar10": "builtin.load_cifar10",
+    "table": "tables.load.load_table",
+    "text": "tables.load.load_table",
+    "image_folder": "images.load_image_folder",
+    "arrays": "arrays.load_arrays",
+    "boltzmann": "synthetic.load_synthetic",
+}
+FURTHER_KEYS = {"table": "TableOptions", "text": "TextOptions", "boltzmann": "MarginDistribution"}
+"""The dataclass, beside the loader, whose fields it takes as ``**kwargs``."""
+USERS_DATA = ("table", "text", "image_folder", "arrays")
+DEFAULT_IMAGE_SIZE = 32
+
+
+def load_task(
+    data: Mapping[str, Any],
+    *,
+    split_seed: int | None,
+    prior_fraction: Callable[[int], float],
+    model: Mapping[str, Any] | None = None,
+    regression: bool = False,
+    stored: Mapping[str, Any] | None = None,
+) -> Task:
+    """The task that a ``data`` group describes.
+
+    Without ``split_seed``, users' data take one from their labels and the other sets take 0.
+    ``prior_fraction`` maps a count of training rows to the share of them that an encoder
+    may be fitted on. ``model`` is the group that sizes images and tokenizes text. ``stored`` is
+    a saved run's description, whose encoder is then used again.
+    """
+    options = dict(data)
+    kind, merge = options.pop("kind", None), options.pop("merge", None)
+    if kind not in LOADERS:
+        raise PACBayesError(f"data={kind} is not one of {', '.join(LOADERS)}.")
+    module, name = LOADERS[kind].rsplit(".", 1)
+    reader = import_module(f"pacbayes.data.{module}")
+    if kind not in USERS_DATA:
+        split_seed = split_seed or 0
+        if regression:
+            raise PACBayesError(
+                f"The labels of data={kind} are classes. Choose a risk for classes."
+            )
+    if kind == "image_folder" and options.get("size") is None:
+        options["size"] = (model or {}).get("image_size") or DEFAULT_IMAGE_SIZE
+    # Any data can have unlabelled rows: they are read as `predict` would read them.
+    path, sheet, encoding = (
+        None if (value := options.pop(f"unlabelled_{key}", None)) is None else str(value)
+        for key in ("path", "sheet", "encoding")
+    )
+    supplied = {
+        "split_seed": split_seed,
+        "prior_fraction": prior_fraction,
+        "regression": regression,
+        "stored": stored,
+        "model": model,
+    }
+    loader, rest = getattr(reader, name), getattr(reader, FURTHER_KEYS.get(kind, ""), None)
+    task = loader(
+        **checked_arguments(loader, options, prefix="data.", supplied=supplied, rest=rest)
+    )
+    if kind not in USERS_DATA:
+        task = replace(task, split_seed=split_seed)
+    if path is not None:
+        rows, _ = read_inputs(
+            path, task.description, sheet=sheet, encoding=encoding, prefix="data.unlabelled_"
+        )
+        task = replace(task, unlabelled=rows)
+    return task if merge is None else merged(task, merge)

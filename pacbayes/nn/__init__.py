@@ -1,1 +1,0 @@
-"""Gaussian weights, and the conversion of plain networks to them."""

@@ -1,0 +1,108 @@
+"""``report.html``: one self-contained page about a run or a sweep."""
+
+import shlex
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from pacbayes.certificate import verify
+from pacbayes.report import charts
+from pacbayes.report.comparison import read_comparison
+from pacbayes.report.figures import svg_text
+from pacbayes.runs.folder import REPORT_FILE, SWEEP_FILE
+from pacbayes.support.errors import PACBayesError
+from pacbayes.support.files import read_json, write_file
+from pacbayes.sweeps.folder import read_sweep
+from pacbayes.wording import sentences
+from pacbayes.wording.advice import advice, baseline, class_records
+
+
+def write_report(folder: str | Path) -> Path:
+    """Write the page of a run or a sweep in its folder. Refuses what does not verify."""
+    folder = Path(folder)
+    if (folder / SWEEP_FILE).exists():
+        page = _render("sweep.html", _sweep(folder))
+    else:
+        page = _render("run.html", _run(folder))
+    write_file(folder / REPORT_FILE, page)
+    return folder / REPORT_FILE
+
+
+def _run(folder: Path) -> dict[str, Any]:
+    verification = verify(folder)
+    certificate = verification.certificate
+    metrics, inputs = _optional(folder / "metrics.json"), _optional(folder / "inputs.json")
+    comparison, risk = read_comparison(folder), certificate.risk
+    return {
+        "c": certificate,
+        "verification": verification,
+        "metrics": metrics,
+        "inputs": inputs,
+        "classes": class_records(certificate, metrics, inputs),
+        "constant": baseline(metrics),
+        "comparison": comparison,
+        "charts": {
+            "bound": charts.bound_chart(certificate, metrics),
+            "comparison": charts.comparison_chart(comparison, risk) if comparison else None,
+            "curves": charts.curves_chart(metrics.get("curves", ())),
+            "layers": charts.layers_chart(metrics.get("kl_by_tensor", {})),
+            "flatness": charts.flatness_chart(metrics.get("flatness", {}), risk),
+        },
+    }
+
+
+def _sweep(folder: Path) -> dict[str, Any]:
+    sweep = read_sweep(folder)
+    # Verifying finds the contradictions that format 1 could not record.
+    jobs = [
+        replace(job, certificate=job.certificate and verify(job.folder).certificate)
+        for job in sweep.jobs
+    ]
+    sweep = replace(sweep, jobs=tuple(jobs))
+    finished = [(job, job.certificate) for job in jobs if job.certificate]
+    figures = {}
+    for key in sweep.keys if finished else ():
+        points = [
+            charts.Point(job.settings.get(key), c.bound, c.deployed.bound, job.test_error)
+            for job, c in finished
+        ]
+        figures[key] = charts.setting_chart(key, points, finished[0][1].risk)
+    try:
+        best, refusal = sweep.best(), None
+    except PACBayesError as error:
+        best, refusal = None, str(error)
+    return {
+        "sweep": sweep,
+        "best": best,
+        "refusal": refusal,
+        "name": lambda job: job.folder.relative_to(folder).as_posix(),
+        "charts": figures,
+    }
+
+
+def _optional(path: Path) -> dict[str, Any]:
+    content = read_json(path) if path.exists() else {}
+    if not isinstance(content, dict):
+        raise PACBayesError(f"{path} is damaged: it is not a JSON object. Restore or delete it.")
+    return content
+
+
+def _render(template: str, context: dict[str, Any]) -> str:
+    environment = Environment(
+        loader=PackageLoader("pacbayes.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "certified": sentences.certified,
+        "measured": sentences.measured,
+        "grouped": "{:,}".format,
+        "svg": svg_text,
+        "shell": shlex.quote,
+    }
+    environment.globals |= {"sentences": sentences, "advice": advice}
+    return environment.get_template(template).render(context)

@@ -1,0 +1,1 @@
+"""Sweeps: counting what a search must pay for, and its folder."""

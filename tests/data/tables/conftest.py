@@ -1,0 +1,37 @@
+import pytest
+
+from pacbayes.data.inputs import read_inputs
+from pacbayes.data.tables.load import load_table
+
+
+@pytest.fixture
+def save(tmp_path):
+    def write(content, name="données (1).csv"):
+        path = tmp_path / name
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    return write
+
+
+@pytest.fixture
+def train(save):
+    """The task of a file or a file's content, with the label ``y`` and no rows held out."""
+
+    def load(content, **options):
+        path = save(content, "train.csv") if isinstance(content, str | bytes) else content
+        defaults = {"label": "y", "split_seed": 0, "test_fraction": 0}
+        return load_table(path=path, prior_fraction=lambda rows: 0.5, **defaults | options)
+
+    return load
+
+
+@pytest.fixture
+def read(save):
+    """The inputs of new rows, as lists."""
+
+    def inputs(task, content, **options):
+        path = save(content, "new.csv") if isinstance(content, str | bytes) else content
+        return read_inputs(path, task.description, **options)[0].tolist()
+
+    return inputs
