@@ -3,8 +3,7 @@
 import logging
 import math
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -26,23 +25,22 @@ from pacbayes.data.labels import (
     find_classes,
 )
 from pacbayes.data.tables.cells import value_key
-from pacbayes.data.tables.table import Column
+from pacbayes.data.tables.table import Column, check_file, parsing
 from pacbayes.data.task import Task, divided_task
-from pacbayes.support.errors import PACBayesError, first_line, listing
+from pacbayes.support.errors import PACBayesError, listing
 
 log = logging.getLogger(__name__)
 
 MAX_VALUES = 10**9
+_SAVE = "Save it with numpy.savez(path, x=inputs, y=labels)."
+
+Arrays = dict[str, np.ndarray]
 
 
-def read_npz(
-    path: Path, names: Sequence[str], *, optional: Sequence[str] = ()
-) -> dict[str, np.ndarray]:
+def read_npz(path: Path, names: Sequence[str], *, optional: Sequence[str] = ()) -> Arrays:
     """The arrays called ``names``, in either letter case, and the ``optional`` ones it holds."""
-    if not path.is_file():
-        problem = "is a folder" if path.is_dir() else "does not exist"
-        raise PACBayesError(f"{path} {problem}. Give the path of an npz file.")
-    with _reading(path, "npz"), zipfile.ZipFile(path) as archive:
+    check_file(path, "an npz file")
+    with parsing(path, "an npz file", _SAVE), zipfile.ZipFile(path) as archive:
         members = {member.removesuffix(".npy"): member for member in archive.namelist()}
         found = {n: members.get(n) or members.get(n.upper()) for n in (*names, *optional)}
         if len(names) == len(members) == 1:
@@ -50,13 +48,13 @@ def read_npz(
         if not all(found[name] for name in names):
             raise PACBayesError(
                 f"{path} holds {listing(list(members)) or 'nothing'}, but needs "
-                f"{listing(names)}. Save it with numpy.savez(path, x=inputs, y=labels)."
+                f"{listing(names)}. {_SAVE}"
             )
         return {name: _read_array(path, archive.open(at)) for name, at in found.items() if at}
 
 
 def read_npy(path: Path) -> np.ndarray:
-    with _reading(path, "npy"):
+    with parsing(path, "an npy file"):
         return _read_array(path, path.open("rb"))
 
 
@@ -118,19 +116,6 @@ def _read_array(path: Path, stream: Any) -> np.ndarray:
         return npy.read_array(stream, allow_pickle=False)
 
 
-@contextmanager
-def _reading(path: Path, kind: str) -> Iterator[None]:
-    try:
-        yield
-    except PACBayesError:
-        raise
-    except Exception as error:  # NumPy passes on whatever zipfile, zlib or its parser raises.
-        raise PACBayesError(
-            f"{path} is damaged or is not an {kind} file ({first_line(error)}). Save it again with "
-            "numpy.savez(path, x=inputs, y=labels)."
-        ) from error
-
-
 def _reshape(array: np.ndarray, description: Mapping[str, Any], source: object) -> np.ndarray:
     shape = tuple(description["shape"])
     image = description["kind"] == "image"
@@ -171,9 +156,6 @@ def _white(pixels: np.ndarray, description: Mapping[str, Any], source: object) -
             f"{raw.argmax()} does not. Scale them all, or give raw pixels as uint8."
         )
     return white if raw.any() else 1
-
-
-Arrays = dict[str, np.ndarray]
 
 
 def load_arrays(

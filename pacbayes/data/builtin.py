@@ -3,11 +3,9 @@
 import contextlib
 import gzip
 import io
-import math
 import os
 import struct
 import tempfile
-import zlib
 from functools import partial
 from pathlib import Path
 
@@ -17,6 +15,7 @@ import torch
 
 from pacbayes.certifier.rows import LazyInputs, Rows
 from pacbayes.data.arrays import scaled_pixels
+from pacbayes.data.tables.table import parsing
 from pacbayes.data.task import Task, describe, divided_task
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.files import read_file
@@ -117,12 +116,8 @@ def _cifar_rows(paths: list[Path]) -> Rows:
     """A record is a label and 3×32×32 pixels. They stay bytes until a batch is read."""
     parts = [np.frombuffer(read_file(path), np.uint8) for path in paths]
     for path, part in zip(paths, parts, strict=True):
-        if (
-            not len(part)
-            or len(part) % 3073
-            or len(part) != max(map(len, parts))
-            or part[::3073].max() > 9
-        ):
+        whole = len(part) and not len(part) % 3073 and len(part) == max(map(len, parts))
+        if not whole or part[::3073].max() > 9:
             raise PACBayesError(f"{path} is truncated or damaged. Put a complete copy there.")
     records = np.concatenate(parts).reshape(-1, 3073)
     pixels = partial(scaled_pixels, records[:, 1:].reshape(-1, 3, 32, 32), 255)
@@ -132,22 +127,15 @@ def _cifar_rows(paths: list[Path]) -> Rows:
 
 def read_idx(path: Path) -> np.ndarray:
     """An IDX file of unsigned bytes, gzipped or not, whatever its name says."""
-    try:
+    advice = "Put a complete copy there, or delete it to have it downloaded."
+    with parsing(path, "an IDX file of bytes", advice):
         content = path.read_bytes()
         if content[:2] == b"\x1f\x8b":
             content = gzip.decompress(content)
         if content[:3] != b"\0\0\x08":
-            raise ValueError("it is not an IDX file of bytes")
+            raise ValueError("its header is wrong")
         shape = struct.unpack_from(f">{content[3]}I", content, 4)
-        body = np.frombuffer(content, np.uint8, offset=4 + 4 * len(shape))
-        if len(body) != math.prod(shape):
-            raise ValueError(f"it holds {len(body)} of {math.prod(shape)} bytes")
-    except (OSError, EOFError, ValueError, IndexError, zlib.error, struct.error) as error:
-        raise PACBayesError(
-            f"{path} is truncated or damaged ({_brief(error)}). Put a complete copy there, or "
-            "delete it to have it downloaded."
-        ) from error
-    return body.reshape(shape)
+        return np.frombuffer(content, np.uint8, offset=4 + 4 * len(shape)).reshape(shape)
 
 
 def _find(base: Path, title: str, file: str) -> Path | None:

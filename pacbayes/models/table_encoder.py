@@ -63,7 +63,8 @@ class TableEncoder(nn.Module):
         squashed = torch.asinh((inputs[:, self.number_inputs] - self.median) / self.spread)
         numbers = ((squashed - self.mean) / self.std).clamp(-LIMIT, LIMIT)
         one_hot = inputs[:, self.code_inputs] == self.codes
-        features = [numbers, one_hot.to(numbers.dtype)]
+        # A cast in place of `where` would tie the exported network to the CPU.
+        features = [numbers, torch.where(one_hot, 1.0, 0.0)]
         if self.bins:
             ramps = (squashed[:, self.bin_inputs] - self.bin_starts) / self.bin_widths
             features.append(ramps.clamp(0, 1) - self.bin_means)

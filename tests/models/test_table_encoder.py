@@ -27,3 +27,8 @@ def test_export_leaves_the_batch_size_free(inputs):
     rows = (torch.arange(5.0 * len(inputs)) % 3).reshape(5, -1)
     for size in (1, 5):
         torch.testing.assert_close(program.module()(rows[:size]), encoder(rows)[:size])
+
+
+def test_an_export_moves_to_another_device():
+    program = torch.export.export(TableEncoder({"inputs": [CATEGORY, NUMBER]}), (torch.ones(2, 2),))
+    assert program.module().to("meta")(torch.ones(2, 2, device="meta")).shape == (2, 3)

@@ -4,11 +4,11 @@ import codecs
 import csv
 import io
 import logging
-import math
 import re
 import statistics
 from collections import Counter
 from itertools import islice, zip_longest
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -25,14 +25,16 @@ log = logging.getLogger(__name__)
 
 # The comma is last because ties go to the first: decimal commas can split rows evenly too.
 _DELIMITERS = "\t;|,"
+_OTHER_CODECS = ["cp1252", "utf_16_le", "utf_16_be"]
 
 
 def read_delimited(path: Path, encoding: str | None, *, option: str) -> Table:
     """Every record of the file. The cells that a short record lacks are null."""
-    _count_cells(path)
-    content = _utf8(path, encoding, option).removeprefix(codecs.BOM_UTF8).replace(b"\0", b"")
+    content = read_file(path)
+    check_size(path, cells=content.count(b"\n") + max(map(content.count, _DELIMITERS.encode())))
+    content = _utf8(path, content, encoding, option).replace(b"\0", b"")
     controls = len(re.findall(rb"[\x01-\x08\x0e-\x19]", start := content[:2000]))
-    # Nearly any bytes pass for UTF-16, though as one endless word.
+    # Binary data decodes as UTF-16, but to one endless word.
     if controls > len(start) / 100 or re.fullmatch(rb"[^\r\n\t;|,]{100,}", start):
         raise _not_text(path, option)
     if declared := re.match(rb'(?i)"?sep=(.)"? *(?=[\r\n])', content):
@@ -64,8 +66,7 @@ def read_delimited(path: Path, encoding: str | None, *, option: str) -> Table:
 
 
 def read_lines(path: Path, encoding: str | None, *, option: str) -> list[str]:
-    content = _utf8(path, encoding, option).removeprefix(codecs.BOM_UTF8)
-    return [line.rstrip("\r\n") for line in _lines(content)]
+    return [line.decode() for line in _utf8(path, read_file(path), encoding, option).splitlines()]
 
 
 def _quotes_are_text(content: bytes) -> bool:
@@ -78,41 +79,26 @@ def _quoted(cell: re.Match[bytes]) -> bytes:
     return b'"' + cell[0].replace(b'"', b'""') + b'"'
 
 
-def _count_cells(path: Path) -> None:
-    """Refuse a table that is too large, before it is in memory."""
-    counts: Counter[str] = Counter()
-    with path.open("rb") as file:
-        while block := file.read(2**24):
-            counts.update({mark: block.count(mark.encode()) for mark in f"{_DELIMITERS}\n"})
-            check_size(path, cells=counts["\n"] + max(counts[mark] for mark in _DELIMITERS))
-
-
-def _utf8(path: Path, encoding: str | None, option: str) -> bytes:
+def _utf8(path: Path, content: bytes, encoding: str | None, option: str) -> bytes:
     try:
-        others = (
-            [codecs.lookup(encoding).name] if encoding else ["cp1252", "utf_16_le", "utf_16_be"]
-        )
+        others = [codecs.lookup(encoding).name] if encoding else _OTHER_CODECS
     except LookupError as error:
         raise PACBayesError(
             f"{option}={encoding} is not a text encoding. Use a name such as cp1251."
         ) from error
     # A table is not prose, so no amount of punctuation rules a codec out.
-    matches = from_bytes(
-        read_file(path),
-        cp_isolation=["utf_8", "utf_16", "utf_32", *others],
-        threshold=math.inf,
-        preemptive_behaviour=False,
-    )
+    allowed = ["utf_8", "utf_16", "utf_32", *others]
+    matches = from_bytes(content, cp_isolation=allowed, threshold=inf, preemptive_behaviour=False)
     if not matches:
         raise _not_text(path, option)
-    # Bytes are not valid UTF-8 of several bytes a character by chance.
+    # Multi-byte UTF-8 is never valid by chance.
     match = max(matches, key=lambda match: match.encoding == "utf_8" and match.multi_byte_usage > 0)
     if match.encoding == "cp1252" and not encoding:
         log.warning(
             f"{path.name} is not UTF-8 and was read as Windows-1252. If that is wrong, set "
             f"{option}."
         )
-    return match.output()
+    return match.output().removeprefix(codecs.BOM_UTF8)
 
 
 def _not_text(path: Path, option: str) -> PACBayesError:
@@ -167,7 +153,7 @@ def _parse(path: Path, content: bytes, delimiter: str, width: int) -> tuple[list
 
 
 def _check_quotes(path: Path, content: bytes, delimiter: str) -> None:
-    """Look at the records of several lines: a stray quote swallows rows without a word."""
+    """Check the records that span several lines, since a stray quote silently joins rows."""
     lines = list(_lines(content))
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     start, doubts = 0, []

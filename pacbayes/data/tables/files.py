@@ -1,4 +1,4 @@
-"""Tables whose columns have types: Parquet files and pandas DataFrames."""
+"""Reading a table from a file of any format, or from a DataFrame."""
 
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -13,24 +13,19 @@ from pyarrow import parquet
 from pacbayes.data.tables.cells import stored_text
 from pacbayes.data.tables.delimited import read_delimited
 from pacbayes.data.tables.header import find_table, without_extra_rows
-from pacbayes.data.tables.table import Column, Table, check_size, column_names
+from pacbayes.data.tables.table import Column, Table, check_file, check_size, column_names, parsing
 from pacbayes.support.errors import PACBayesError, first_line
 from pacbayes.support.files import read_file
 
 
 def read_parquet(path: Path) -> Table:
-    try:
-        with parquet.ParquetFile(path) as file:
-            names = [n for n in file.schema_arrow.names if not n.startswith("__index_level_")]
-            names, count = column_names(stored := names, path.name), file.metadata.num_rows
-            groups = [file.metadata.row_group(at) for at in range(file.num_row_groups)]
-            values = [g.column(at).num_values for g in groups for at in range(g.num_columns)]
-            check_size(path, size=sum(g.total_byte_size for g in groups), cells=sum(values))
-            columns = [_column(file.read([name])[name].combine_chunks()) for name in stored]
-    except (pa.ArrowException, OSError) as error:
-        raise PACBayesError(
-            f"{path} is a truncated or damaged Parquet file ({first_line(error)}). Export it again."
-        ) from error
+    with parsing(path, "a Parquet file"), parquet.ParquetFile(path) as file:
+        stored = [n for n in file.schema_arrow.names if not n.startswith("__index_level_")]
+        names, count = column_names(stored, path.name), file.metadata.num_rows
+        groups = [file.metadata.row_group(at) for at in range(file.num_row_groups)]
+        values = [g.column(at).num_values for g in groups for at in range(g.num_columns)]
+        check_size(path, size=sum(g.total_byte_size for g in groups), cells=sum(values))
+        columns = [_column(file.read([name])[name].combine_chunks()) for name in stored]
     return Table(path.name, columns, np.arange(1, count + 1), names)
 
 
@@ -120,9 +115,7 @@ def read_table(
     ``prefix`` starts the names of this file's options in messages, as ``data.test_`` or ``--`` do.
     """
     path = Path(path).expanduser()
-    if not path.is_file():
-        problem = "is a folder" if path.is_dir() else "does not exist"
-        raise PACBayesError(f"{path} {problem}. Give the path of a CSV, TSV, xlsx or Parquet file.")
+    check_file(path, "a CSV, TSV, xlsx or Parquet file")
     check_size(path, size=path.stat().st_size)
     start = read_file(path, limit=4)
     if start == b"PAR1":

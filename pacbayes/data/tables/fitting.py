@@ -21,7 +21,7 @@ BINS = 12
 MAX_CATEGORIES = 100
 _IDENTIFIER_NAME = re.compile(r"(^|[\W_])(id|uuid|number|no)\.?$|^id[\W_]", re.IGNORECASE)
 
-_SAMPLE = 50_000  # Prior rows come in random order, and so many tell a column's kind.
+_SAMPLE = 50_000  # Enough to tell a column's kind, since prior rows come in random order.
 _WITH_UNIT = re.compile(r"[-−]?[\d., ]*\d ?((?![eE]\d)(?:[^\W\d]|°)[^\d]{0,7}[23]?)")
 
 
@@ -62,7 +62,7 @@ def fit_inputs(
                         f"data.kinds makes {name!r} a {kind}, but no prior row holds one there: "
                         f"see {prior.cell(0, at)}. Choose another kind."
                     )
-                if kind == "number" and not is_declared and _identify(name, values, file_rows):
+                if kind == "number" and not is_declared and _is_id(name, values, file_rows):
                     raise _UnusableError("an identifier")
                 entries = [entry | reading for entry in _quantity_entries(kind, values)]
             else:
@@ -128,12 +128,12 @@ def _category_entry(name: str, column: Column, kind: str, *, declared: bool) -> 
     exact = kind == "exact_category"
     counts: Counter[str] = Counter()
     spellings: dict[str, str] = {}
-    twins = []
+    variants = []
     for cell, count in column.counts().items():
         if not is_missing(cell):
             counts[key := cell if exact else value_key(cell)] += count
             if (first := spellings.setdefault(key, cell)) != cell:
-                twins.append(sorted((first, cell)))
+                variants.append(sorted((first, cell)))
     if max(counts.values()) == len(column):
         raise _UnusableError("constant")
     # A value seen once teaches nothing that carries over, so it shares code 0 with unseen ones.
@@ -145,10 +145,10 @@ def _category_entry(name: str, column: Column, kind: str, *, declared: bool) -> 
             raise _UnusableError("free text")
         if not repeated or len(counts) > max(counts.total() / 2, 10):
             raise _UnusableError("an identifier or free text")
-    if twins:
+    if variants:
         log.warning(
-            f"{twins[0][0]!r} and {twins[0][1]!r} are one category of {name!r}. If they differ, "
-            "declare the column an exact_category in data.kinds."
+            f"{variants[0][0]!r} and {variants[0][1]!r} are one category of {name!r}. If they "
+            "differ, declare the column an exact_category in data.kinds."
         )
     values = sorted(sorted(repeated, key=lambda value: (-counts[value], value))[:MAX_CATEGORIES])
     return {"kind": "category", "values": values} | ({"exact": True} if exact else {})
@@ -169,7 +169,7 @@ def _quantity_entries(kind: str, values: np.ndarray) -> list[Input]:
     return entries + [{"kind": "missing", "of": kind}] * (len(known) < len(values))
 
 
-def _identify(name: str, values: np.ndarray, file_rows: int) -> bool:
+def _is_id(name: str, values: np.ndarray, file_rows: int) -> bool:
     known = values[~np.isnan(values)]
     if (known % 1).any():
         return False

@@ -141,7 +141,7 @@ def _looks_like_header(head: Table, rows: list[Row], index: int) -> bool:
         return True  # What pandas writes for columns that have no names.
     if not below:
         return not any(map(is_quantity, first))
-    text_over_numbers = strangers = numbers = repeated = 0
+    text_over_numbers = unique_text = numbers = repeated = 0
     for at, cell in enumerate(first):
         column = [row[at] for row in below if at < len(row) and not lacks_quantity(row[at])]
         if lacks_quantity(cell) or not column:
@@ -152,10 +152,10 @@ def _looks_like_header(head: Table, rows: list[Row], index: int) -> bool:
         elif cell in column:
             repeated += 1
         else:
-            strangers += 4 * len(set(column)) <= len(column)
-    if text_over_numbers + strangers > numbers + repeated or not numbers + repeated:
+            unique_text += 4 * len(set(column)) <= len(column)
+    if text_over_numbers + unique_text > numbers + repeated or not numbers + repeated:
         return True
-    if not text_over_numbers and (repeated or not strangers):
+    if not text_over_numbers and (repeated or not unique_text):
         return False
     raise PACBayesError(
         f"Row {head.numbers[index]} of {head.source} ({listing(first)}) could be column names or "

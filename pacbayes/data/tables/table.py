@@ -3,7 +3,9 @@
 import difflib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,11 +13,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pacbayes.data.tables.cells import as_written, clean, name_key
-from pacbayes.support.errors import PACBayesError, listing
+from pacbayes.support.errors import PACBayesError, first_line, listing
 
 MAX_BYTES = 2_000_000_000
 MAX_CELLS = 100_000_000
 LARGEST = 1e37  # The difference of two such inputs is still finite in float32.
+
+
+def check_file(path: Path, kind: str) -> None:
+    if not path.is_file():
+        problem = "is a folder" if path.is_dir() else "does not exist"
+        raise PACBayesError(f"{path} {problem}. Give the path of {kind}.")
 
 
 def check_size(source: object, *, size: int = 0, cells: int = 0) -> None:
@@ -24,6 +32,19 @@ def check_size(source: object, *, size: int = 0, cells: int = 0) -> None:
             f"{source} is past the limit for a table, {MAX_BYTES / 10**9:g} GB and {MAX_CELLS:,} "
             "cells. Use a random sample of its rows, or save it as npz and use data=arrays."
         )
+
+
+@contextmanager
+def parsing(path: object, kind: str, advice: str = "Save it again.") -> Iterator[None]:
+    """Report a damaged file. Readers pass on whatever zipfile, zlib or their parsers raise."""
+    try:
+        yield
+    except PACBayesError:
+        raise
+    except Exception as error:
+        raise PACBayesError(
+            f"{path} is truncated or damaged, or is not {kind} ({first_line(error)}). {advice}"
+        ) from error
 
 
 @dataclass(frozen=True, eq=False)

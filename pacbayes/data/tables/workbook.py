@@ -4,7 +4,6 @@ import logging
 import re
 import warnings
 import zipfile
-from contextlib import closing
 from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
@@ -15,12 +14,12 @@ import pyarrow as pa
 from openpyxl.utils import range_boundaries
 
 from pacbayes.data.tables.cells import clean, stored_text
-from pacbayes.data.tables.table import Column, Table, check_size
+from pacbayes.data.tables.table import Column, Table, check_size, parsing
 from pacbayes.support.errors import PACBayesError, listing
 
 log = logging.getLogger(__name__)
 
-# openpyxl tells of neither unless it holds every cell in memory, twice over.
+# openpyxl reports neither of these unless it holds every cell in memory, twice over.
 _MERGED = re.compile(rb'<(?:\w+:)?mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
 _UNCALCULATED = re.compile(
     rb'<c r="(\w+)"(?![^>]*t="str")[^>]*><f\b[^>]*(?:/>|>[^<]*</f>)(?:<v ?/>|<v></v>)?</c>'
@@ -29,23 +28,15 @@ _UNCALCULATED = re.compile(
 
 def read_workbook(path: Path, sheet: str | None, *, option: str) -> tuple[Table, Table]:
     """The sheet as it is stored, and with each merged cell's value in all the cells it covers."""
-    try:
-        # openpyxl warns about styles and extensions, which do not affect the values.
-        with path.open("rb") as file, warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            archive = zipfile.ZipFile(file)
-            check_size(path, size=sum(member.file_size for member in archive.infolist()))
-            with closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book:
-                page = _choose_sheet(path, book.worksheets, sheet, option)
-                page.reset_dimensions()  # Some writers store wrong ones, which would cut rows off.
-                rows, xml = list(page.values), archive.read(page._worksheet_path)
-    except PACBayesError:
-        raise
-    except Exception as error:  # openpyxl passes on whatever zipfile or its XML parser raises.
-        raise PACBayesError(
-            f"{path} is damaged or is not an xlsx workbook ({clean(str(error))}). Save it again "
-            "as xlsx or CSV."
-        ) from error
+    # openpyxl warns about styles and extensions, which do not affect the values.
+    with parsing(path, "an xlsx workbook"), path.open("rb") as file, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        archive = zipfile.ZipFile(file)
+        check_size(path, size=sum(member.file_size for member in archive.infolist()))
+        book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+        page = _choose_sheet(path, book.worksheets, sheet, option)
+        page.reset_dimensions()  # Some writers store wrong ones, which would cut rows off.
+        rows, xml = list(page.values), archive.read(page._worksheet_path)
     if formulas := _UNCALCULATED.findall(xml):
         log.warning(
             f"{len(formulas)} formula(s) in {path.name}, first in {formulas[0].decode()}, were "

@@ -221,7 +221,7 @@ REFUSALS = {
     "not text": (bytes(range(256)) * 9, {}),
     "Set data.encoding": (text().encode("cp850") * 2, {}),
     "not an xlsx": (b"PK\x03\x04 cut short", {}),
-    "damaged Parquet": (b"PAR1 cut short", {}),
+    "damaged, or is not a Parquet": (b"PAR1 cut short", {}),
 }
 
 
