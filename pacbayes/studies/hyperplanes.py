@@ -1,11 +1,15 @@
 """The best hyperplane through d rows: its true risk beside the bounds, and beside PAC-Bayes."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
+from itertools import chain, combinations, islice
 from pathlib import Path
 
 import numpy as np
+import torch
 from matplotlib.figure import Figure
 from torch import Tensor, nn, special
 
@@ -24,9 +28,13 @@ from pacbayes.report.figures import (
     save_figure,
     save_table,
 )
-from pacbayes.studies.enumeration import best_hyperplane, check_searchable, classifier_count
+from pacbayes.support.errors import PACBayesError
 
 Record = dict[str, float]
+
+# Every classifier is scored on every row, so one search at either limit takes several seconds.
+MOST_CLASSIFIERS = 10**7
+MOST_ROWS = 20_000
 
 # An excess over the best hyperplane and a risk are different things, so each has its own table.
 EXCESS_BOUNDS = {
@@ -53,7 +61,6 @@ def run(
     """Write hyperplanes.png and hyperplanes.csv in ``out``, and return the findings."""
     check_count("seed", seed, least=0)
     check_count("repeats", repeats, least=2)
-    check_count("dimension", dimension, least=1)
     check_delta(delta)
     fewest = max(20, 2 * dimension)
     check_count("max_rows", max_rows, least=fewest)
@@ -72,6 +79,86 @@ def run(
         f"Bayes risk {distribution.bayes_risk:.4f}."
     )
     return "\n".join([title, *_summary(records, repeats)])
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Hyperplane:
+    """Predicts 1 where normal·x + offset > 0, and so 0 on the rows that it passes through."""
+
+    normal: np.ndarray
+    offset: float
+    errors: int
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        return inputs.double() @ torch.from_numpy(self.normal) + self.offset > 0
+
+
+def classifier_count(*, n: int, d: int) -> int:
+    return 2 * math.comb(n, d)
+
+
+def check_searchable(*, n: int, d: int) -> None:
+    check_count("dimension", d, least=1)
+    check_count("The number of rows", n, least=d)
+    most = bisect_right(
+        range(1, MOST_ROWS + 1), MOST_CLASSIFIERS, key=lambda rows: classifier_count(n=rows, d=d)
+    )
+    if n > most:
+        digits = math.log10(classifier_count(n=n, d=d))
+        raise PACBayesError(
+            f"{n} rows in dimension {d} give 2·C(n, d) ≈ 10^{digits:.1f} classifiers, too many to "
+            f"score on every row. Use at most {most} rows, or a lower dimension."
+        )
+
+
+def best_hyperplane(inputs: np.ndarray, labels: np.ndarray) -> Hyperplane:
+    """The first of the 2·C(n, d) classifiers to make the fewest errors on these rows."""
+    n, d = inputs.shape
+    check_searchable(n=n, d=d)
+    points = np.column_stack([inputs.astype(np.float64), np.ones(n)])
+    # Predicting 0 everywhere errs on the ones; predicting 1 on a row then adds its cost.
+    ones = int(labels.sum())
+    costs = (1 - 2 * labels).astype(np.float32)
+
+    winners = []
+    subsets = chain.from_iterable(combinations(range(n), d))
+    while len(through := np.fromiter(islice(subsets, 2**14 * d), np.int64).reshape(-1, d)):
+        planes = _planes(points[through])
+        errors = np.empty((len(planes), 2))
+        errors[:, 0] = _cost_above(planes, through, points, costs)
+        errors[:, 1] = costs.sum() - costs[through].sum(axis=1) - errors[:, 0]
+        # Rows that coincide, as float32 rows can, define no hyperplane.
+        errors[~planes.any(axis=1)] = np.inf
+        index, flipped = divmod(int(errors.argmin()), 2)
+        if np.isfinite(least := errors[index, flipped]):
+            plane = -planes[index] if flipped else planes[index]
+            winners.append(
+                Hyperplane(normal=plane[:-1], offset=plane[-1], errors=ones + int(least))
+            )
+    if not winners:
+        raise PACBayesError(f"No {d} of the rows define a hyperplane. Give rows with a density.")
+    return min(winners, key=lambda hyperplane: hyperplane.errors)
+
+
+def _planes(points: np.ndarray) -> np.ndarray:
+    """The vector orthogonal to each set of d points in ℝᵈ⁺¹: their cross product, by cofactors."""
+    columns = range(points.shape[2])
+    return np.column_stack([(-1) ** j * np.linalg.det(np.delete(points, j, 2)) for j in columns])
+
+
+def _cost_above(
+    planes: np.ndarray, through: np.ndarray, points: np.ndarray, costs: np.ndarray
+) -> np.ndarray:
+    """The total cost of the rows strictly above each plane, in slices that fit the CPU's cache."""
+    totals = []
+    step = max(1, 2**16 // len(points))
+    transposed = np.ascontiguousarray(points.T)
+    for start in range(0, len(planes), step):
+        above = planes[start : start + step] @ transposed > 0
+        # Rounding would otherwise decide the side of the rows that lie on the plane.
+        above[np.arange(len(above))[:, None], through[start : start + step]] = False
+        totals.append(above.astype(np.float32) @ costs)
+    return np.concatenate(totals)
 
 
 def counting_bound(*, errors: int, n: int, d: int, delta: float) -> float:
@@ -101,7 +188,8 @@ def probability_of_one(linear: Gaussians, inputs: Tensor) -> Tensor:
     return special.ndtr((means[:, 1] - means[:, 0]) / variances.sum(dim=1).sqrt())
 
 
-def _trial(distribution: MarginDistribution, n: int, seed: int, delta: float) -> Record:
+def _repeat(distribution: MarginDistribution, n: int, seed: int, delta: float) -> Record:
+    """The risks and bounds on one sample of ``n`` rows."""
     d = 1 + distribution.noise_dimensions
     rows = distribution.sample(n, seed)
     winner = best_hyperplane(rows.inputs[:].numpy(), rows.labels.numpy())
@@ -122,8 +210,8 @@ def _trial(distribution: MarginDistribution, n: int, seed: int, delta: float) ->
 def _measure(distribution: MarginDistribution, n: int, seeds: list[int], delta: float) -> Record:
     """One line of the CSV file: means over the samples, with their standard errors."""
     d = 1 + distribution.noise_dimensions
-    trials = [_trial(distribution, n, seed, delta) for seed in seeds]
-    excess = np.array([trial["risk"] for trial in trials]) - distribution.bayes_risk
+    repeats = [_repeat(distribution, n, seed, delta) for seed in seeds]
+    excess = np.array([repeat["risk"] for repeat in repeats]) - distribution.bayes_risk
     theorem = bounds.hyperplane_excess(n=n, d=d, delta=delta)
     record: Record = {
         "n": n,
@@ -136,8 +224,8 @@ def _measure(distribution: MarginDistribution, n: int, seeds: list[int], delta: 
         "vc_excess": vc_excess(n=n, d=d, delta=delta),
         "theorem_failures": int((excess > theorem).sum()),
     }
-    for name in trials[0]:
-        values = np.array([trial[name] for trial in trials])
+    for name in repeats[0]:
+        values = np.array([repeat[name] for repeat in repeats])
         record |= {name: values.mean(), f"{name}_error": values.std(ddof=1) / len(values) ** 0.5}
     return record
 
@@ -161,23 +249,17 @@ def _summary(records: list[Record], repeats: int) -> Iterator[str]:
     ratio = last["hyperplane_expected_excess"] / last["excess"] if last["excess"] else math.inf
     yield f"At n = {last['n']} the bound on the mean excess is {ratio:.0f} times the true mean."
     if len(records) > 1:
-        true_slope, bound_slope = (
-            np.polyfit(np.log(_column(records, "n")), np.log(_column(records, name)), 1)[0]
-            for name in ("excess", "hyperplane_expected_excess")
-        )
+        logs = np.log([[r["n"], r["excess"], r["hyperplane_expected_excess"]] for r in records])
+        true_slope, bound_slope = np.polyfit(logs[:, 0], logs[:, 1:], 1)[0]
         yield f"The true mean goes as n^{true_slope:.2f}, and its bound as n^{bound_slope:.2f}."
     wins = sum(r["pac_bayes"] < min(r["counting"], r["vc"], 1) for r in records)
     yield f"PAC-Bayes is the lowest bound on a risk at {wins} of {len(records)} sizes."
     yield "It certifies its own randomised linear classifier, trained on the same rows."
 
 
-def _column(records: list[Record], name: str) -> np.ndarray:
-    return np.array([record[name] for record in records])
-
-
 def _figure(records: list[Record], d: int, delta: float) -> Figure:
     figure, (excess, risk) = new_figure(columns=2)
-    columns = {name: _column(records, name) for name in records[0]}
+    columns = {name: np.array([r[name] for r in records]) for name in records[0]}
     n, bars = columns["n"], 2 * columns["risk_error"]
 
     for name, (label, colour, line) in EXCESS_BOUNDS.items():
@@ -186,15 +268,10 @@ def _figure(records: list[Record], d: int, delta: float) -> Figure:
     excess.errorbar(n, columns["excess"], bars, fmt=".--", color=BLUE, label="true, mean")
     excess.set(title="Excess over the best hyperplane", ylabel="excess risk", yscale="log")
 
-    for name, (label, colour) in RISK_BOUNDS.items():
-        spread = 2 * columns[f"{name}_error"]
-        risk.errorbar(n, columns[name], spread, fmt=".-", color=colour, label=label)
-    for name, label, colour in (
-        ("risk", "hyperplane", BLUE),
-        ("pac_bayes_risk", "PAC-Bayes", GREEN),
-    ):
-        spread = 2 * columns[f"{name}_error"]
-        risk.errorbar(n, columns[name], spread, fmt=".--", color=colour, label=f"true, {label}")
+    true = {"risk": ("true, hyperplane", BLUE), "pac_bayes_risk": ("true, PAC-Bayes", GREEN)}
+    for name, (label, colour) in (RISK_BOUNDS | true).items():
+        spread, line = 2 * columns[f"{name}_error"], ".--" if name in true else ".-"
+        risk.errorbar(n, columns[name], spread, fmt=line, color=colour, label=label)
     risk.axhline(columns["bayes_risk"][0], linestyle=":", color=GREY, label="Bayes risk")
     risk.set(title="Bounds computed from the sample", ylabel="risk", ylim=(0, 1))
 

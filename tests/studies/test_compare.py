@@ -10,7 +10,8 @@ from torch.utils.data import TensorDataset
 import pacbayes as pb
 from pacbayes.certifier.rows import Rows
 from pacbayes.report.comparison import read_comparison
-from pacbayes.studies.compare import estimates, linear
+from pacbayes.studies.compare import estimates
+from pacbayes.studies.compare import guarantees as linear
 from pacbayes.studies.compare.guarantees import guarantees
 from pacbayes.support.runtime import QUIET
 from tests.support import QUICK, blobs, quick_fit

@@ -7,8 +7,7 @@ from sklearn.neighbors import KNeighborsClassifier
 
 from pacbayes.data.synthetic import MarginDistribution
 from pacbayes.studies import knn
-from pacbayes.studies.decay import Estimate, fit_decay
-from pacbayes.studies.neighbours import excess_risks
+from pacbayes.studies.knn import Curve, Estimate, excess_risks
 from pacbayes.support.errors import PACBayesError
 
 SIZES = np.array([40, 60, 100, 160, 240, 320, 400])
@@ -41,27 +40,27 @@ def noisy(means):
 
 @pytest.mark.parametrize("exponent", [0.25, 0.5, 1])
 def test_fit_recovers_a_known_exponent(exponent):
-    fitted = fit_decay(SIZES, noisy(np.exp(-8 * (SIZES / 400) ** exponent)), seed=0).exponent
+    fitted = Curve(SIZES, noisy(np.exp(-8 * (SIZES / 400) ** exponent)), seed=0).exponent
     assert 0 < fitted.error < 0.03
     assert fitted.value == pytest.approx(exponent, abs=3 * fitted.error)
 
 
 def test_a_power_law_has_exponent_zero():
-    decay = fit_decay(SIZES, noisy(SIZES**-1.5), seed=0)
+    decay = Curve(SIZES, noisy(SIZES**-1.5), seed=0)
     assert decay.exponent.value == pytest.approx(0, abs=3 * decay.exponent.error)
     assert decay.power.value == pytest.approx(-1.5, abs=3 * decay.power.error)
 
 
 def test_a_poor_fit_widens_the_error():
     smooth, jagged = (noisy((1 + wobble * (-1) ** np.arange(7)) / SIZES) for wobble in (0, 0.1))
-    narrow, wide = (fit_decay(SIZES, excess, seed=0).exponent for excess in (smooth, jagged))
+    narrow, wide = (Curve(SIZES, excess, seed=0).exponent for excess in (smooth, jagged))
     assert wide.error > 3 * narrow.error
 
 
 def test_means_that_rest_on_a_few_repeats_are_not_fitted():
     excess = noisy(1 / SIZES)
     excess[3:, 3:] = 0
-    assert str(fit_decay(SIZES, excess, seed=0).exponent) == "unresolved"
+    assert str(Curve(SIZES, excess, seed=0).exponent) == "unresolved"
 
 
 def test_verdicts_follow_the_evidence():

@@ -16,7 +16,7 @@ from pacbayes.certifier.networks import eval_copy
 from pacbayes.certifier.prior import Prior
 from pacbayes.certifier.rows import Rows, chunks
 from pacbayes.report.comparison import ComparisonRow
-from pacbayes.studies.compare.guarantees import beyond_plain_error
+from pacbayes.studies.compare.guarantees import beyond_plain_error, not_applicable
 from pacbayes.support.runtime import Runtime
 from pacbayes.training.prior_module import PriorModule
 from pacbayes.training.settings import PriorSettings
@@ -80,7 +80,7 @@ def _estimates(
     if not reason and n < FEWEST_ROWS:
         reason = f"needs {FEWEST_ROWS} bound rows, not {n}"
     if reason:
-        return [ComparisonRow.not_applicable(method, reason) for method in methods]
+        return not_applicable(methods, reason)
     rows = _sample(prior, bound_rows)
     where = f"all {n:,}" if len(rows) == n else f"a random {len(rows):,} of the {n:,}"
     estimates = []
@@ -96,7 +96,7 @@ def _estimates(
 
 
 def _sample(prior: Prior, rows: Rows) -> Rows:
-    """The stem's outputs for some of the rows, in random order. Wide rows mean fewer of them."""
+    """The first Gaussian layer's inputs for random rows: fewer of them if they are wide."""
     width = prior.cut.features(rows.inputs[:1])[:1].numel()
     count = min(max(MOST_NUMBERS // width, FEWEST_ROWS), MOST_ROWS)
     sample = rows.take(np.random.default_rng(0).permutation(len(rows))[:count])

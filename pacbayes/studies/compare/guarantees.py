@@ -1,24 +1,39 @@
 """The certificate beside the hold-out and uniform bounds, on the same rows and at the same δ.
 
-Each class of functions is fixed by the prior's frozen tensors, so each prior tried pays a share
-of δ. Runs do not: a uniform bound holds for every function of its class at once.
+Each class of functions is fixed by the prior's frozen tensors, so δ is divided among the priors
+tried. It is not divided among runs: a uniform bound holds for its whole class at once.
 """
 
 import math
+from collections.abc import Iterable
 from functools import partial
 
+import numpy as np
+import torch
+
 from pacbayes.bounds.checks import nudge_up
-from pacbayes.bounds.classical import finite_class_term, hoeffding_term
+from pacbayes.bounds.classical import (
+    covering_term,
+    finite_class_term,
+    hoeffding_term,
+    rademacher_term,
+    vc_term,
+)
 from pacbayes.certificate import Certificate
 from pacbayes.certificate.claims import Ingredients
 from pacbayes.certificate.risks import Risk
 from pacbayes.certifier.losses import whole_losses
-from pacbayes.certifier.rows import Rows
+from pacbayes.certifier.rows import Rows, chunks
 from pacbayes.report.comparison import ComparisonRow
+from pacbayes.runs.predictors import Predictors
 from pacbayes.runs.result import Result
-from pacbayes.studies.compare.linear import LINEAR_METHODS, linear_bounds
 from pacbayes.wording.advice import counted_loss
 from pacbayes.wording.sentences import PREDICTORS, deployed_name, measured, theorem_name, units
+
+MARGINS = tuple(2 ** (-step / 2) for step in range(20))
+RADII = tuple(2 ** (-step / 2) for step in range(60))
+LINEAR_METHODS = ("VC", "covering numbers", "Rademacher")
+MEAN = PREDICTORS["mean"]
 
 
 def guarantees(result: Result, bound_rows: Rows) -> list[ComparisonRow]:
@@ -33,10 +48,14 @@ def beyond_plain_error(risk: Risk, *, grouped: bool) -> str | None:
     return "takes rows to be independent, and a subject's are not" if grouped else None
 
 
+def not_applicable(methods: Iterable[str], reason: str) -> list[ComparisonRow]:
+    return [ComparisonRow.not_applicable(method, reason) for method in methods]
+
+
 def _uniform(result: Result, bound_rows: Rows) -> list[ComparisonRow]:
     certificate, risk = result.certificate, result.certificate.risk
     if reason := beyond_plain_error(risk, grouped=certificate.unit == "group"):
-        return [ComparisonRow.not_applicable(m, reason) for m in ("finite class", *LINEAR_METHODS)]
+        return not_applicable(["finite class", *LINEAR_METHODS], reason)
     predictors = result.predictors()
     rows = Rows(predictors.features(bound_rows.inputs), bound_rows.labels)
     delta = certificate.budget.holdout
@@ -47,16 +66,14 @@ def _uniform(result: Result, bound_rows: Rows) -> list[ComparisonRow]:
     term = finite_class_term(log_size=32 * weights * math.log(2), m=len(rows), delta=delta)
     finite = nudge_up(errors / len(rows) + term)
     return [
-        ComparisonRow.bound(
-            "finite class", PREDICTORS["mean"], finite, f"{weights:,} float32 weights"
-        ),
+        ComparisonRow.bound("finite class", MEAN, finite, f"{weights:,} float32 weights"),
         *linear_bounds(predictors, rows, delta=delta),
     ]
 
 
 def _certified(c: Certificate) -> list[ComparisonRow]:
     bound = partial(ComparisonRow.bound, ceiling=c.risk.ceiling)
-    chosen = f"{theorem_name(c.deployed.theorem)}, its choice paid for"
+    chosen = f"{theorem_name(c.deployed.theorem)}, corrected for selection"
     rows = [
         bound("certificate", deployed_name(c), c.deployed.bound, chosen),
         bound("PAC-Bayes", PREDICTORS["randomized"], c.bound, f"KL = {c.kl:,.2f} nats"),
@@ -72,7 +89,7 @@ def _holdout(c: Certificate) -> list[ComparisonRow]:
     claim = c.claim("prior", "holdout")
     if claim is None:
         reason = "a private prior saw the bound rows, so none is held out"
-        return [ComparisonRow.not_applicable(method, reason) for method in (tight, hoeffding)]
+        return not_applicable([tight, hoeffding], reason)
     loss = counted_loss(c, claim)
     note = f"{measured(c.risk.in_units(loss), c.risk)} on the bound {units(c)}"
     bound = partial(
@@ -84,3 +101,87 @@ def _holdout(c: Certificate) -> list[ComparisonRow]:
         scaled = nudge_up(loss + hoeffding_term(m=c.n, delta=c.budget.holdout))
         second = bound(hoeffding, value=c.risk.in_units(scaled))
     return [bound(tight, value=claim.bound), second]
+
+
+def linear_bounds(predictors: Predictors, rows: Rows, *, delta: float) -> list[ComparisonRow]:
+    """VC, covering and Rademacher bounds for a two-class linear head on fixed features.
+
+    ``rows`` hold those features, which must not have been learnt from these rows. The bias is one
+    more weight, on a feature that is always 1. Scaling the weights or a row changes no prediction,
+    so both are scaled to length 1. The norm B and the features' radius are then 1 before any row
+    is seen, and δ is divided only among the margins γ that are tried.
+    """
+    cut = predictors.prior.cut
+    if predictors.prior.family != "gaussian":
+        return not_applicable(LINEAR_METHODS, "needs prior.family=gaussian")
+    if not cut.head_only:
+        return not_applicable(
+            LINEAR_METHODS, "needs a linear model, or a linear head on fixed features"
+        )
+    head: dict[str, torch.Tensor] = dict(cut.body.named_parameters())
+    head |= {cut.names[name]: mean for name, mean in predictors.gaussians.means.items()}
+    weight = head["0.weight"].double()
+    if len(weight) != 2:
+        return not_applicable(LINEAR_METHODS, f"needs two classes, not {len(weight)}")
+    bias = head.get("0.bias", torch.zeros(2)).double()
+    normal = torch.cat([weight[1] - weight[0], (bias[1] - bias[0])[None]])
+    margins, size = unit_margins(normal.detach().numpy(), rows), len(normal)
+    return [
+        vc_bound(margins, size=size, delta=delta),
+        covering_bound(margins, size=size, delta=delta),
+        rademacher_bound(margins, delta=delta),
+    ]
+
+
+def unit_margins(normal: np.ndarray, rows: Rows) -> np.ndarray:
+    """The cosine between each row and ``normal``, whose last entry is the bias. Right is > 0."""
+    direction = normal / (np.linalg.norm(normal) or 1.0)
+    cosines = []
+    for batch in chunks(rows.inputs):
+        x = np.column_stack([batch.double().numpy(), np.ones(len(batch))])
+        cosines.append(x @ direction / np.linalg.norm(x, axis=1))
+    return np.concatenate(cosines) * (2 * rows.labels.numpy() - 1)
+
+
+def vc_bound(margins: np.ndarray, *, size: int, delta: float) -> ComparisonRow:
+    """``size`` counts the weights and the bias, and is the VC dimension."""
+    if len(margins) <= size:
+        reason = f"needs more rows than the VC dimension, {size:,}"
+        return ComparisonRow.not_applicable("VC", reason)
+    bound = np.mean(margins <= 0) + vc_term(h=size, m=len(margins), delta=delta)
+    return ComparisonRow.bound("VC", MEAN, nudge_up(bound), f"VC dimension {size:,}")
+
+
+def covering_bound(margins: np.ndarray, *, size: int, delta: float) -> ComparisonRow:
+    """(1 + 2/ε)^size balls of radius ε cover the unit ball, and so its functions on unit rows."""
+
+    def term(margin: float, radius: float) -> float:
+        return covering_term(
+            log_cover=size * math.log1p(2 / radius),
+            radius=radius,
+            lipschitz=1 / margin,
+            m=len(margins),
+            delta=delta / len(MARGINS),
+        )
+
+    # The best radius follows from γ and the counts alone, so choosing it costs no δ.
+    terms = [min(term(margin, radius) for radius in RADII) for margin in MARGINS]
+    return _best_margin("covering numbers", margins, terms)
+
+
+def rademacher_bound(margins: np.ndarray, *, delta: float) -> ComparisonRow:
+    """Any m unit rows have complexity at most 1/(γ√m), so that bounds the expected one too."""
+    m, share = len(margins), delta / len(MARGINS)
+    terms = [
+        rademacher_term(complexity=1 / (margin * math.sqrt(m)), empirical=False, m=m, delta=share)
+        for margin in MARGINS
+    ]
+    return _best_margin("Rademacher", margins, terms)
+
+
+def _best_margin(method: str, margins: np.ndarray, terms: list[float]) -> ComparisonRow:
+    """The terms are added to the ramp loss, which is Lipschitz and never below the 0-1 loss."""
+    ramps = [float(np.clip(1 - margins / margin, 0, 1).mean()) for margin in MARGINS]
+    best = int(np.argmin(np.add(ramps, terms)))
+    note = f"ramp loss {ramps[best]:.4f} at margin {MARGINS[best]:.3g}, the best of {len(MARGINS)}"
+    return ComparisonRow.bound(method, MEAN, nudge_up(ramps[best] + terms[best]), note)
