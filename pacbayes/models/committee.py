@@ -10,8 +10,8 @@ from torch.nn import functional as F
 class Committee(nn.Module):
     """The hidden layers of ``members`` networks, as features for a head that averages them.
 
-    In training, or when set ``apart``, a batch is dealt out in runs: a row meets one member, and
-    the others' features are zero. The members so learn independently.
+    In training, or when ``apart`` is set, a batch is divided among the members: each row goes
+    through one, and the others' features are zero. The members so learn independently.
     """
 
     def __init__(

@@ -34,9 +34,9 @@ MOST_BINNED_COLUMNS = 100
 def completed_model(
     model: Mapping[str, Any], inputs: Mapping[str, Any], *, learnt: bool
 ) -> dict[str, Any]:
-    """``model`` with its open settings filled in, so that a stored run depends on no default.
+    """``model`` with its unset keys filled in, so that a stored run depends on no default.
 
-    A table gets a committee, if its prior is learnt and the layers are left to us.
+    A table gets a committee, if its prior is learnt and the user has not chosen the layers.
     """
     if model.get("kind") == "hf":
         return pinned(model)

@@ -8,19 +8,18 @@ the centre and the directions from drawings leaves every row free to count towar
 
 import functools
 import itertools
-from typing import Literal, get_args
+from typing import Annotated, Literal
 
 import torch
+from pydantic import Field
 from torch import nn
 from torch.nn import functional as F
 
 from pacbayes.models.sketches import Subject, sketches
+from pacbayes.models.standard import check_images
 from pacbayes.models.wavelets import Scattering
-from pacbayes.support.errors import PACBayesError
+from pacbayes.support.settings import Count
 
-Basis = Literal["none", Subject]
-
-SMALLEST_SIDE = 8
 DRAWINGS = 8000
 
 
@@ -29,9 +28,9 @@ def scattering_classifier(
     classes: int,
     *,
     deskew: bool,
-    basis: Basis,
-    components: int,
-    whitening: float = 0.25,
+    basis: Literal["none", Subject],
+    components: Count,
+    whitening: Annotated[float, Field(ge=0, le=1)] = 0.25,
     fit_basis: bool = True,
 ) -> nn.Sequential:
     """Fixed layers that give each image a feature vector of unit length, then one ``nn.Linear``.
@@ -41,7 +40,7 @@ def scattering_classifier(
     by its std to the power ``whitening``: 0 keeps their scales and 1 evens them out.
     ``fit_basis=False`` leaves zeros in the projection, for stored buffers to replace.
     """
-    _check(input_shape, basis, components, whitening)
+    check_images("scattering", input_shape, side=8)
     channels, height, width = input_shape
     layers, features = _coefficient_layers(height, width, deskew)
     if basis != "none":
@@ -129,17 +128,3 @@ def _principal_axes(
     variances, directions = variances[-components:].flip(0), directions[:, -components:].flip(1)
     # Below the floor lies rounding error, which may be negative and which whitening would magnify.
     return centre, directions, variances.clamp(min=1e-6 * variances[0]).sqrt()
-
-
-def _check(input_shape: tuple[int, ...], basis: str, components: int, whitening: float) -> None:
-    if len(input_shape) != 3 or input_shape[0] < 1 or min(input_shape[1:]) < SMALLEST_SIDE:
-        raise PACBayesError(
-            f"Scattering needs C×H×W images of at least {SMALLEST_SIDE}×{SMALLEST_SIDE} pixels, "
-            f"but these inputs have shape {tuple(input_shape)}. Use model=mlp or model=linear."
-        )
-    if basis not in get_args(Basis):
-        raise PACBayesError(f"basis is {basis!r}. Choose from {', '.join(get_args(Basis))}.")
-    if basis != "none" and components < 1:
-        raise PACBayesError(f"components is {components}. Keep at least 1, or set basis to none.")
-    if not 0 <= whitening <= 1:
-        raise PACBayesError(f"whitening is {whitening}. Choose from 0 (none) to 1 (full).")

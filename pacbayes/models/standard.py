@@ -2,9 +2,10 @@
 
 import math
 from collections import OrderedDict
-from typing import Literal
+from typing import Annotated, Literal
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
 from pacbayes.models.committee import Committee
@@ -65,14 +66,12 @@ def mlp(
     classes: int,
     *,
     width: Count = 600,
-    depth: int = 3,
+    depth: Annotated[int, Field(ge=0)] = 3,
     dropout: Fraction = 0.0,
     members: Count = 1,
     init: Init = "he",
     smooth: Positive | None = None,
 ) -> nn.Sequential:
-    if depth < 0:
-        raise PACBayesError(f"model.depth={depth} is not allowed: it must not be negative.")
     layers: dict[str, nn.Module] = {"flatten": nn.Flatten()}
     if smooth is not None:
         if len(input_shape) != 3:
@@ -101,10 +100,7 @@ def cnn(
     dropout: Fraction = 0.0,
 ) -> nn.Sequential:
     """Four convolutions with BatchNorm, then two dense layers."""
-    if len(input_shape) != 3 or min(input_shape[1:]) < 4:
-        raise PACBayesError(
-            f"model=cnn needs images of at least 4×4 pixels, not rows of shape {input_shape}."
-        )
+    check_images("cnn", input_shape, side=4)
     layers: dict[str, nn.Module] = {}
     sizes = (input_shape[0], *channels)
     for index, (kernel, pool) in enumerate(((5, True), (3, False), (3, True), (3, False)), 1):
@@ -143,10 +139,7 @@ def resnet(
     input_shape: tuple[int, ...], classes: int, *, width: Count = 32, mirror: bool = False
 ) -> nn.Sequential:
     """Eight convolutions, four of them in two residual blocks, and a linear head."""
-    if len(input_shape) != 3 or min(input_shape[1:]) < 8:
-        raise PACBayesError(
-            f"model=resnet needs images of at least 8×8 pixels, not rows of shape {input_shape}."
-        )
+    check_images("resnet", input_shape, side=8)
 
     def conv(inputs: int, outputs: int, *, pool: bool = False) -> nn.Sequential:
         return nn.Sequential(
@@ -169,6 +162,14 @@ def resnet(
     trunk = (BothWays if mirror else nn.Sequential)(layers)
     network = nn.Sequential(OrderedDict(trunk=trunk, head=nn.Linear(8 * width, classes)))
     return network.to(memory_format=torch.channels_last)
+
+
+def check_images(model: str, shape: tuple[int, ...], *, side: int) -> None:
+    if len(shape) != 3 or shape[0] < 1 or min(shape[1:]) < side:
+        raise PACBayesError(
+            f"model={model} needs images of at least {side}×{side} pixels, not rows of shape "
+            f"{shape}. Use model=mlp or model=linear."
+        )
 
 
 def dense(suffix: str, inputs: int, outputs: int, dropout: float) -> dict[str, nn.Module]:

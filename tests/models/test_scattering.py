@@ -10,6 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from pacbayes.models import scattering
+from pacbayes.models.factories import network_factory
 from pacbayes.models.scattering import Deskew, scattering_classifier
 from pacbayes.models.sketches import sketches
 from pacbayes.models.wavelets import Scattering
@@ -29,7 +30,8 @@ def few_drawings():
 
 def build(shape=(1, 8, 8), **options):
     defaults = {"deskew": True, "basis": "strokes", "components": 12}
-    return scattering_classifier(shape, 3, **defaults | options)
+    inputs = {"kind": "image", "shape": shape, "classes": "abc"}
+    return network_factory({"kind": "scattering"} | defaults | options, inputs)()
 
 
 def noise(*shape):
@@ -148,7 +150,9 @@ def test_stored_buffers_fill_the_placeholders(monkeypatch):
     model, images = build(), noise(2, 1, 8, 8)
     stored = safetensors.torch.save(model.state_dict())
     monkeypatch.delattr(scattering, "_principal_axes")
-    loaded = build(fit_basis=False)
+    loaded = scattering_classifier(
+        (1, 8, 8), 3, deskew=True, basis="strokes", components=12, fit_basis=False
+    )
     loaded.load_state_dict(safetensors.torch.load(stored))
     assert torch.equal(loaded(images), model(images))
 
@@ -167,10 +171,10 @@ def test_export_leaves_the_batch_size_free(shape):
     ("options", "message"),
     [
         ({"shape": (1, 7, 8)}, "at least 8×8"),
-        ({"shape": (64,)}, "C×H×W"),
-        ({"basis": "digits"}, "none, strokes, silhouettes"),
-        ({"components": 0}, "components is 0"),
-        ({"whitening": float("nan")}, "whitening is nan"),
+        ({"shape": (64,)}, "needs images"),
+        ({"basis": "digits"}, "'none', 'strokes' or 'silhouettes'"),
+        ({"components": 0}, "components=0"),
+        ({"whitening": float("nan")}, "whitening=nan"),
     ],
 )
 def test_bad_settings_are_refused(options, message):
