@@ -28,7 +28,6 @@ from pacbayes.support.runtime import Runtime
 from pacbayes.training.module import TrainingModule
 from pacbayes.training.posterior import Features
 from pacbayes.training.prior_module import PriorModule
-from pacbayes.training.runtime import TrainingRuntime
 from pacbayes.training.trainer import train
 
 SHAPE, CLASSES, BATCH = (1, 28, 28), 10, 250
@@ -167,7 +166,7 @@ def lightning_step(model: str, device: torch.device) -> Iterator[Line]:
     }
 
     def timed(module: TrainingModule) -> float:
-        train(module, TrainingRuntime(device=device))
+        train(module, Runtime(device=device))
         return clock.milliseconds
 
     settings = pb.PriorSettings(**shared, validation_fraction=0, label_smoothing=0)

@@ -41,7 +41,13 @@ from pacbayes.runs.measurements import measure, measure_errors
 from pacbayes.runs.predictors import Predictors
 from pacbayes.runs.result import Result, load
 from pacbayes.runs.split_task import split_task
-from pacbayes.support.devices import Device, find_device, mention_idle_gpu
+from pacbayes.support.devices import (
+    Device,
+    find_device,
+    mention_idle_gpu,
+    own_device,
+    process_count,
+)
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.ranks import from_first_rank, join_ranks, rank, world_size
 from pacbayes.support.runtime import QUIET, Runtime, Stopwatch
@@ -50,9 +56,8 @@ from pacbayes.training.posterior import Posterior, start_caveats
 from pacbayes.training.posterior_module import PACBayesModule
 from pacbayes.training.prior_learner import PriorLearner
 from pacbayes.training.prior_module import Augment
-from pacbayes.training.runtime import PLAIN, TrainingRuntime
 from pacbayes.training.settings import PosteriorSettings, PriorSettings, prior_settings
-from pacbayes.training.trainer import check_trainer_settings, own_device, process_count, train
+from pacbayes.training.trainer import check_trainer_settings, train
 
 
 def fit(
@@ -238,7 +243,7 @@ def certify_fixed(
     )
 
 
-def _runtime(trainer: Mapping[str, Any], progress: bool) -> TrainingRuntime:
+def _runtime(trainer: Mapping[str, Any], progress: bool) -> Runtime:
     """The device that ``trainer`` asks for, with the other ranks joined."""
     check_trainer_settings(trainer)
     device = own_device(trainer)
@@ -249,13 +254,13 @@ def _runtime(trainer: Mapping[str, Any], progress: bool) -> TrainingRuntime:
             f"The trainer asks for {wanted} processes, but {world_size()} were started. Launch "
             "the script with torchrun."
         )
-    return TrainingRuntime(trainer=trainer, device=device, progress=progress)
+    return Runtime(trainer=trainer, device=device, progress=progress)
 
 
 @contextmanager
 def _kept_in(
-    folder: RunFolder | None, runtime: TrainingRuntime
-) -> Iterator[tuple[TrainingRuntime, Callable[[Result], Result]]]:
+    folder: RunFolder | None, runtime: Runtime
+) -> Iterator[tuple[Runtime, Callable[[Result], Result]]]:
     """Yield the runtime that checkpoints and logs there, and the function that ends the job."""
     if folder is not None:
         path = from_first_rank(folder.path)
@@ -303,7 +308,7 @@ def learn_prior(
     augment: Augment | None = None,
     risk: Risk | str = "error",
     seed: int = 0,
-    runtime: TrainingRuntime = PLAIN,
+    runtime: Runtime = QUIET,
 ) -> Prior:
     """Build the network, fit it as ``prior`` says, and seal it to ``split``.
 

@@ -16,8 +16,7 @@ from pacbayes.report.scalars import final_scalars, scalar_notes
 from pacbayes.runs.folder import CURVES_FILE, SUMMARY_FILE, TENSORBOARD
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.files import csv_text, write_file
-from pacbayes.support.settings import Settings
-from pacbayes.training.settings import as_tuple
+from pacbayes.support.settings import Settings, as_tuple
 from pacbayes.wording.sentences import statement
 
 log = logging.getLogger(__name__)

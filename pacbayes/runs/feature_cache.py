@@ -28,9 +28,9 @@ def cached(stem: nn.Module, compute: Featurizer, device: torch.device) -> Featur
     root = (
         os.environ.get("PACBAYES_FEATURES") or platformdirs.user_cache_path("pacbayes") / "features"
     )
-    if root == "off" or not list(stem.parameters()):
+    if root == "off" or not list(stem.parameters()) or not (key := code_key(stem)):
         return compute
-    folder = Path(root, digest(code_key(stem), environment(device))[:32]).expanduser()
+    folder = Path(root, digest(key, environment(device))[:32]).expanduser()
     told: set[str] = set()
     served = stale = False
 

@@ -19,7 +19,7 @@ from pacbayes.certifier.rows import Rows
 from pacbayes.certifier.sampler import Sampler
 from pacbayes.runs.predictors import Predictors
 from pacbayes.support.errors import PACBayesError
-from pacbayes.training.outputs import logit_reader
+from pacbayes.training.factory import logit_reader
 
 FLATNESS_SCALES = (0.0, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0)
 FLATNESS_ROWS = 2000

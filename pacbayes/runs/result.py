@@ -287,7 +287,7 @@ def load(folder: str | Path, make_network: Factory | str | None = None) -> Resul
     for name, parameter in posterior.gaussians.items():
         parts = {p: torch.tensor(weights.posterior[f"{p}/{name}"]) for p in ("shift", "log_ratio")}
         load_tensors(parameter, parts)
-    for name, stretch in posterior.stretches.items():
+    for name, stretch in posterior.std_factors.items():
         stretch.move_to(record.std_steps[name])
     return Result(posterior, certificate, read_metrics(folder), inputs, weights)
 

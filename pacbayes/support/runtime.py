@@ -1,50 +1,58 @@
-"""Where work runs, how it is seeded and timed, and whether its progress is shown."""
+"""Where work runs and is kept, how it is seeded and timed, and how its progress is shown."""
 
+import builtins
 import hashlib
 import json
 import random
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
 from tqdm import tqdm
 
 from pacbayes.support.devices import CPU
 from pacbayes.support.ranks import rank
+from pacbayes.support.settings import as_tuple
 
 Featurizer = Callable[[torch.Tensor], torch.Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Runtime:
+    """``trainer`` holds Lightning's settings. Caches and checkpoints keep work for later runs."""
+
     device: torch.device = CPU
     progress: bool = False
+    trainer: Mapping[str, Any] = field(default_factory=dict)
+    dashboard: Any = None
+    checkpoints: Path | None = None
+    prior_cache: Path | None = None
     feature_cache: Callable[[torch.nn.Module, Featurizer, torch.device], Featurizer] | None = None
 
+    @property
+    def loggers(self) -> tuple[Any, ...]:
+        return as_tuple(self.trainer.get("logger")) + as_tuple(self.dashboard)
+
     @contextmanager
-    def bar(self, title: str, total: int) -> Iterator[Callable[[int], None]]:
+    def bar(self, title: str, total: int) -> Iterator[Callable[[int], object]]:
         """Show a progress bar, and yield the function that advances it."""
-        if not self.progress or rank() > 0:
-            yield lambda steps: None
-            return
-        console = Console(stderr=True)
-        if console.is_jupyter:  # There, rich draws no bar without ipywidgets.
-            layout = "{desc:<24}{bar:40} {percentage:3.0f}% {elapsed}"
-            with tqdm(desc=title, total=total, bar_format=layout, file=sys.stdout) as line:
-                yield line.update
-                line.n = total
-            return
-        columns = ("{task.description:<24}", BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
-        with Progress(*columns, console=console, refresh_per_second=2) as bar:
-            task = bar.add_task(title, total=total)
-            yield lambda steps: bar.advance(task, steps)
-            bar.update(task, completed=total)
+        notebook = hasattr(builtins, "get_ipython")  # There, stderr is shown as an error.
+        with tqdm(
+            desc=title,
+            total=total,
+            bar_format="{desc:<24}{bar:40} {percentage:3.0f}% {elapsed}",
+            file=sys.stdout if notebook else sys.stderr,
+            mininterval=0.5 if notebook or sys.stderr.isatty() else 60,
+            disable=not self.progress or rank() > 0,
+        ) as bar:
+            yield bar.update
+            bar.n = total
 
 
 QUIET = Runtime()

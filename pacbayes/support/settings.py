@@ -18,6 +18,14 @@ Count = Annotated[int, Field(ge=1)]
 Epochs = Annotated[int, Field(ge=0)]
 
 
+def as_tuple(given: Any) -> tuple[Any, ...]:
+    """One object, a list of them or a mapping from names to them. None and False are left out."""
+    if isinstance(given, Mapping):
+        given = list(given.values())
+    listed = given if isinstance(given, list | tuple) else [given]
+    return tuple(item for item in listed if item is not None and item is not False)
+
+
 def unknown_key(key: str, known: Iterable[str], *, prefix: str = "") -> PACBayesError:
     known = sorted(known)
     close = difflib.get_close_matches(key, known, n=1)

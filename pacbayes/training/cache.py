@@ -1,15 +1,18 @@
-"""A store of trained priors, keyed alike in every process, so that a shared one is trained once."""
+"""Keys of networks and code, alike in every process, and a store of trained priors under them.
+
+Code is keyed by its source files. Where those do not say what it does, as for a closure or in a
+notebook, it has no key and nothing is cached.
+"""
 
 import inspect
 import json
 import re
-import sys
 from collections.abc import Callable, Mapping, Set
 from contextlib import ExitStack
 from enum import Enum
 from functools import partial
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -24,50 +27,65 @@ from pacbayes.certifier.networks import as_arrays, load_tensors, tensors
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.files import write_file
 from pacbayes.support.ranks import from_first_rank, rank
-from pacbayes.training.runtime import Curves, TrainingRuntime, replay
+from pacbayes.support.runtime import Runtime
+from pacbayes.training.module import Curves, replay
 
 PACKAGE = Path(__file__).parents[1]
+STORED_MODULES = {
+    "Logits": "pacbayes.nn.outputs",
+    "TwoLogits": "pacbayes.nn.outputs",
+    "_Constant": "pacbayes.nn.plain",
+    "Unpack": "pacbayes.readers.packing",
+}
+"""Stored checkpoints' names depend on these paths of our classes, wherever the classes are now."""
 
 
-def network_key(network: nn.Module) -> str:
+def network_key(network: nn.Module) -> str | None:
     """A network's tensors, options and source. It names checkpoints, so it outlives upgrades."""
-    trainable = [name for name, p in network.named_parameters() if p.requires_grad]
-    met: list[Any] = [c for module in network.modules() for c in type(module).__mro__]
-    options = [
-        (name, _describe(type(module), met), _describe(_options(module), met))
-        for name, module in network.named_modules(remove_duplicate=False)
-    ]
-    starting = arrays_digest(as_arrays(network=tensors(network)))
-    return digest(starting, trainable, options, _users_sources(met))
+    met: list[Any] = []
+    description = _describe_network(network, met)
+    return digest(*description, _users_sources(met)) if all(map(_has_source, met)) else None
 
 
-def code_key(value: object) -> str:
-    """Any objects, with their state and the code that they run, libraries' and ours included."""
+def code_key(value: object) -> str | None:
+    """Any objects, with their state and the source that they run, libraries' and ours included."""
     met: list[Any] = []
     parts, done = [_describe(value, met, 12)], set()
     for item in met:  # It grows as we go.
         if id(item) in done:
             continue
         done.add(id(item))
+        # A script's globals, such as its parsed arguments, are not in its file.
+        if not _has_source(item) or getattr(item, "__module__", None) == "__main__":
+            return None
         if isinstance(item, nn.Module):
-            parts.append(network_key(item))
-            met += map(type, item.modules())
-        elif isinstance(item, type):
-            methods = vars(item).items() if _is_script(item) else ()
-            own = {k: v for k, v in methods if callable(v) or not k.startswith("_")}
-            parts.append(_describe((item.__bases__, own), met))
-        elif inspect.isfunction(item):
-            read = inspect.getclosurevars(item).globals if _is_script(item) else None
-            parts.append(_describe((item.__code__, item.__kwdefaults__, read), met))
+            parts.append(_describe_network(item, met))
         elif inspect.ismethod(item):
             parts.append(_describe((item.__func__, item.__self__), met))
-        elif isinstance(item, CodeType):
-            parts.append(_describe((item.co_code.hex(), item.co_names, item.co_consts), met))
         elif not hasattr(item, "__dict__") and not isinstance(item, Mapping | Set | list | tuple):
             parts.append(re.sub("0x[0-9a-fA-F]+", "", repr(item)))
     files = {*map(_path, _modules(met)), *PACKAGE.glob("training/*.py")}
     software = sorted(bytes_digest(path.read_bytes()) for path in files)
     return digest(parts, _users_sources(met), software, torch.__version__)
+
+
+def _has_source(item: Any) -> bool:
+    if not (inspect.isclass(item) or inspect.isfunction(item)):
+        return True
+    captures = "<locals>" in item.__qualname__ and getattr(item, "__closure__", True)
+    module = inspect.getmodule(item)
+    imported = getattr(module, "__spec__", None) is not None
+    return not captures and (imported or _path(module).is_file())
+
+
+def _describe_network(network: nn.Module, met: list[Any]) -> tuple[object, ...]:
+    met += (kind for module in network.modules() for kind in type(module).__mro__)
+    trainable = [name for name, p in network.named_parameters() if p.requires_grad]
+    options = [
+        (name, _describe(type(module), met), _describe(_options(module), met))
+        for name, module in network.named_modules(remove_duplicate=False)
+    ]
+    return arrays_digest(as_arrays(network=tensors(network))), trainable, options
 
 
 def _options(module: nn.Module) -> dict[str, object]:
@@ -85,7 +103,8 @@ def _describe(value: object, met: list[Any], depth: int = 6) -> object:
         return digest(repr(value.tolist()))
     met.append(value)
     if isinstance(value, type):
-        return f"{value.__module__}.{value.__qualname__}"
+        moved = value.__module__.startswith("pacbayes.") and STORED_MODULES.get(value.__name__)
+        return f"{moved or value.__module__}.{value.__qualname__}"
     inner = partial(_describe, met=met, depth=depth - 1)
     if not depth or isinstance(value, nn.Module) or inspect.ismodule(value):
         return getattr(value, "__name__", type(value).__qualname__)
@@ -98,9 +117,8 @@ def _describe(value: object, met: list[Any], depth: int = 6) -> object:
     if isinstance(value, partial):
         return inner((value.func, value.args, value.keywords))
     if inspect.isfunction(value):
-        captured = inspect.getclosurevars(value).nonlocals
         place = (value.__module__, value.__qualname__, value.__code__.co_firstlineno)
-        return inner((*place, value.__defaults__, captured))
+        return inner((*place, value.__defaults__, value.__kwdefaults__ or {}))
     return inner((type(value), getattr(value, "__name__", None), getattr(value, "__dict__", None)))
 
 
@@ -126,13 +144,8 @@ def _modules(met: list[Any]) -> set[ModuleType]:
     return found
 
 
-def _path(module: ModuleType) -> Path:
+def _path(module: ModuleType | None) -> Path:
     return Path(getattr(module, "__file__", None) or "")
-
-
-def _is_script(definition: Any) -> bool:
-    """Whether it comes from a script or a notebook, where a file does not say what it does."""
-    return definition.__module__ == "__main__" or definition.__module__ not in sys.modules
 
 
 def _is_users(module: ModuleType) -> bool:
@@ -142,14 +155,14 @@ def _is_users(module: ModuleType) -> bool:
 
 
 def train_once(
-    network: nn.Module, train: Callable[[], Curves], key: str, runtime: TrainingRuntime
+    network: nn.Module, train: Callable[[], Curves], key: str | None, runtime: Runtime
 ) -> Curves:
     """Give ``network`` the weights stored under ``key``, or call ``train`` and store them.
 
-    The lock is held while training, so a parallel job waits and then gets the very same bits,
-    which is what lets the two count as one prior.
+    The lock is held while training, so a parallel job waits and then gets identical weights.
+    Only then may a sweep count the two as one prior.
     """
-    if runtime.prior_cache is None:
+    if runtime.prior_cache is None or key is None:
         return train()
     path = runtime.prior_cache / f"{key[:32]}.safetensors"
     with ExitStack() as stack:

@@ -1,14 +1,28 @@
-"""Building the plain network that a prior starts from."""
+"""Building the plain network that a prior starts from, with outputs in the form that we count."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from pacbayes.certifier.networks import Factory, eval_copy, tensors
+from pacbayes.certifier.cut import LabelScale
+from pacbayes.certifier.networks import (
+    Factory,
+    eval_copy,
+    gives_probabilities,
+    jittered,
+    made_up_rows,
+    signature,
+    tensors,
+)
+from pacbayes.certifier.rows import Rows
 from pacbayes.support.errors import PACBayesError, first_line, users_code
 from pacbayes.support.runtime import seeded
 from pacbayes.training.layers import GaussianLayer, GaussianParameter, refuse_overrides
-from pacbayes.training.outputs import TwoLogits, with_label_scale, with_logits, with_two_logits
 
 
 class _Constant(nn.Module):
@@ -30,7 +44,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return module if compiled is None else unwrapped(compiled)
 
 
-def make_plain(network: nn.Module, *, unwrap: bool) -> tuple[nn.Module, dict[str, Tensor]]:
+def _make_plain(network: nn.Module, *, unwrap: bool) -> tuple[nn.Module, dict[str, Tensor]]:
     """Put plain layers in place of Gaussian ones. Also returns the stds that those declare."""
     plain: dict[nn.Module, nn.Module] = {}
     stds: dict[Tensor, Tensor] = {}
@@ -97,11 +111,14 @@ def build(
         except (RuntimeError, TypeError) as error:
             reason = first_line(error)
             raise PACBayesError(f"The network cannot be copied: {reason}") from error
-        network, declared = make_plain(
-            with_logits(network.to("cpu").float(), example), unwrap=unwrap
+        network, declared = _make_plain(
+            _with_logits(network.to("cpu").float(), example), unwrap=unwrap
         )
         network.eval()
-        network = with_two_logits(network, example) if classifier else with_label_scale(network)
+        if classifier:
+            network = _with_two_logits(network, example)
+        else:
+            network = nn.Sequential(OrderedDict(network=network, label_scale=LabelScale()))
         if isinstance(network, TwoLogits) or not classifier:
             declared = {f"network.{name}": std for name, std in declared.items()}
     for module in network.modules():
@@ -109,3 +126,100 @@ def build(
             module.sparse = False  # The same function, with gradients that our optimisers take.
     network.eval()
     return network, declared
+
+
+class Logits(nn.Module):
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.network(x).logits
+
+
+def _with_logits(network: nn.Module, example: Tensor) -> nn.Module:
+    """``network`` itself, unless it returns an object that has ``.logits``."""
+    with suppress(Exception), torch.no_grad():  # The certifier's checks say what is wrong with it.
+        if hasattr(eval_copy(network)(made_up_rows(example)[:1]), "logits"):
+            return Logits(network)
+    return network
+
+
+class TwoLogits(nn.Module):
+    """One logit z, or one ``probability`` σ(z), as the two logits −z/2 and z/2."""
+
+    def __init__(self, network: nn.Module, *, probability: bool) -> None:
+        super().__init__()
+        self.network, self.probability = network, probability
+
+    def forward(self, x: Tensor) -> Tensor:
+        z = self.network(x).reshape(-1, 1)
+        z = z.logit(eps=1e-7) if self.probability else z
+        return torch.cat([-z, z], dim=1) / 2
+
+
+def _with_two_logits(network: nn.Module, example: Tensor) -> nn.Module:
+    """``network`` itself, unless it gives one number a row."""
+    rows = made_up_rows(example)
+    try:
+        with torch.no_grad():
+            if eval_copy(network)(rows.clone()).shape not in ((len(rows),), (len(rows), 1)):
+                return network
+    except Exception:  # The certifier's checks say what is wrong with it.
+        return network
+    if type(network) is nn.Sequential and type(network[-1]) is nn.Sigmoid:
+        network = network[:-1]
+    wrapped = TwoLogits(network, probability=_is_probability(network, rows))
+    # A linear head with two outputs allows fast sampling, so prefer it if it is the same function.
+    with suppress(Exception):
+        probe = jittered(wrapped, [name for name, _ in wrapped.named_parameters()])
+        got = signature(_widened(probe.get_submodule("network")), example)
+        wanted = signature(probe, example)
+        if got.shape == wanted.shape and torch.allclose(got, wanted, rtol=1e-4, atol=1e-6):
+            return _widened(network)
+    return wrapped
+
+
+@torch.no_grad()
+def _is_probability(network: nn.Module, rows: Tensor) -> bool:
+    """Whether the output stays in [0, 1] whatever the weights. A logit soon leaves that range."""
+    probe, generator = eval_copy(network), torch.Generator().manual_seed(0)
+    for _ in range(20):
+        if ((probe(rows.clone()) - 0.5).abs() > 0.5).any():
+            return False
+        for weight in filter(torch.is_floating_point, probe.parameters()):
+            weight.normal_(0, weight.shape[1:].numel() ** -0.5, generator=generator)
+    return True
+
+
+def _widened(network: nn.Module) -> nn.Module:
+    network = eval_copy(network)
+    head = [m for m in network.modules() if isinstance(m, nn.Linear) and m.out_features == 1][-1]
+    for name, parameter in list(head.named_parameters()):
+        halves = torch.cat([-parameter, parameter]).detach() / 2
+        setattr(head, name, nn.Parameter(halves, parameter.requires_grad))
+    head.out_features = 2
+    return network
+
+
+def logit_reader(network: nn.Module, example: Tensor) -> Callable[[Tensor], Tensor]:
+    """What makes logits of the network's outputs: a logarithm, if it ends in a softmax."""
+    return _logarithm if gives_probabilities(network, example) else torch.Tensor.float
+
+
+def _logarithm(probabilities: Tensor) -> Tensor:
+    return probabilities.float().clamp(min=1e-30).log()
+
+
+@torch.no_grad()
+def fit_label_scale(network: nn.Module, rows: Rows, *, pretrained: bool) -> None:
+    """Give the outputs the labels' centre and spread, unless they have been trained to them."""
+    scale: Any = network.get_submodule("label_scale")
+    labels = rows.labels.double()
+    centre, spread = labels.mean(), float(labels.std()) or 1.0
+    if pretrained:
+        outputs = eval_copy(network)(rows.inputs[:64].clone())[:, 0]
+        if (outputs - labels[:64]).abs().mean() < 2 * spread:
+            return
+    scale.centre.fill_(centre)
+    scale.spread.fill_(spread)

@@ -1,6 +1,12 @@
-"""Parameters and layers with random weights."""
+"""Parameters and layers with random weights, and cheap draws of them for training steps.
+
+On a CPU, fresh normal numbers and passes over the weights are most of what a Gaussian step adds
+to a plain one. Training needs only a gradient, so ``Sampler`` cuts both. A compiled step takes the
+plain formulas instead, and leaves their fusing to the compiler. The certifier uses none of this.
+"""
 
 import math
+import random
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -14,8 +20,8 @@ from pacbayes.certifier.noise import check_std, unit_noise
 from pacbayes.support.errors import PACBayesError
 
 
-class Stretch(nn.Module):
-    """A learnt factor on the prior's stds, which is always at one of the allowed steps."""
+class StdFactor(nn.Module):
+    """A learnt factor on the prior's stds. It stays on the grid that the union bound covers."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -23,7 +29,7 @@ class Stretch(nn.Module):
 
     @property
     def step(self) -> Tensor:
-        """A whole number, with the gradient that it had before it was rounded."""
+        """The position on the grid, with a straight-through gradient."""
         free = SEALED_STEP - STEPS_A_NAT * self.log
         whole = free.detach().round().clamp(1, LAST_STEP)
         return whole + (free - free.detach()) * ((free - whole).abs() <= 1)
@@ -64,7 +70,7 @@ class GaussianParameter(nn.Module):
         self.register_buffer("prior_std", std)
         self.shift = nn.Parameter(torch.zeros_like(mean))
         self.log_ratio = nn.Parameter(torch.zeros_like(mean))
-        self.stretch: Stretch | None = None
+        self.stretch: StdFactor | None = None  # Stored checkpoints hold it under this name.
 
     @property
     def unit(self) -> Tensor:
@@ -93,7 +99,8 @@ class GaussianParameter(nn.Module):
 
     def kl(self) -> Tensor:
         """KL to the prior, summed over the weights, at their current values."""
-        return _KL.apply(self.shift, self.log_ratio)
+        spread = torch.add((2 * self.log_ratio).expm1(), self.log_ratio, alpha=-2)
+        return spread.addcmul(self.shift, self.shift).sum() / 2
 
 
 class LaplaceParameter(GaussianParameter):
@@ -107,21 +114,6 @@ class LaplaceParameter(GaussianParameter):
 
 
 PARAMETERS = {kind.family: kind for kind in (GaussianParameter, LaplaceParameter)}
-
-
-class _KL(torch.autograd.Function):
-    """The gradient is written out, since autograd would make twice the passes over the weights."""
-
-    @staticmethod
-    def forward(ctx: Any, shift: Tensor, log_ratio: Tensor) -> Tensor:
-        spread = (2 * log_ratio).expm1_()
-        ctx.save_for_backward(shift, spread)
-        return torch.add(spread, log_ratio, alpha=-2).addcmul_(shift, shift).sum() / 2
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        shift, spread = ctx.saved_tensors
-        return grad * shift, grad * spread
 
 
 STOCK_MODULES = (__name__, "pacbayes.training.posterior")
@@ -244,3 +236,120 @@ class GaussianConv2d(GaussianLayer):
         plain: Any = self.template[0]
         weight = draws[self.weight].to(memory_format=torch.channels_last)
         return plain._conv_forward(x, weight, draws.get(self.bias))  # Padding mode and all.
+
+
+class NoisePool:
+    """Noise as a window, at a random offset, onto numbers that are generated once."""
+
+    def __init__(self, seed: int, family: Family = "gaussian") -> None:
+        self.offsets, self.family = random.Random(seed), family
+        self._pools: dict[int, Tensor] = {}
+
+    def like(self, tensor: Tensor) -> Tensor:
+        if torch.compiler.is_compiling() or not tensor.is_cpu:  # There, fresh numbers are cheap.
+            return unit_noise(self.family, tensor.shape, dtype=tensor.dtype, device=tensor.device)
+        count = tensor.numel()
+        size = max(2 << count.bit_length(), 2**16)
+        if size not in self._pools:
+            # Seeded by its size alone, so that a resumed run has the same pool.
+            generator = torch.Generator().manual_seed(size)
+            self._pools[size] = unit_noise(self.family, (size,), generator=generator)
+        start = self.offsets.randrange(size - count)
+        return self._pools[size][start : start + count].view(tensor.shape)
+
+
+class Sampler:
+    """Applies the Gaussian layers in one training pass, and collects their KL.
+
+    Each row gets its own draw of the ``rowwise`` layers. ``head`` is not drawn: the means and
+    stds of its outputs are left in ``moments``.
+    """
+
+    moments: tuple[Tensor, Tensor]
+
+    def __init__(self, noise: NoisePool, rowwise: list[nn.Module], head: Any) -> None:
+        self.noise, self.rowwise, self.head = noise, rowwise, head
+        self.kls: list[Tensor] = []
+
+    def __call__(self, layer: Any, x: Tensor) -> Tensor:
+        if layer is self.head or layer in self.rowwise:
+            means, variances, kls = zip(*map(moments_with_kl, layer.children()), strict=True)
+            self.kls += kls
+            mean, std = self.moments = linear_moments(x, means, variances)
+            return mean if layer is self.head else torch.addcmul(mean, std, self.noise.like(mean))
+        draws = {}
+        for gaussian in (m for m in layer.modules() if isinstance(m, GaussianParameter)):
+            draws[gaussian], kl = draw_with_kl(gaussian, self.noise.like(gaussian.shift))
+            self.kls.append(kl)
+        return layer.with_draws(x, draws)
+
+
+def draw_with_kl(gaussian: GaussianParameter, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """``mean + std * noise`` and ``kl()``, sharing their passes over the weights."""
+    g = gaussian
+    if torch.compiler.is_compiling() or g.family != "gaussian":
+        return g.mean + g.std * noise, g.kl()
+    return _DrawWithKL.apply(g.shift, g.log_ratio, g.prior_mean, g.unit, noise)
+
+
+def moments_with_kl(gaussian: GaussianParameter) -> tuple[Tensor, Tensor, Tensor]:
+    """``mean``, ``variance`` and ``kl()``, likewise."""
+    g = gaussian
+    if torch.compiler.is_compiling():
+        return g.mean, g.variance, g.kl()
+    return _MomentsWithKL.apply(g.shift, g.log_ratio, g.prior_mean, g.unit)
+
+
+class _DrawWithKL(torch.autograd.Function):
+    """With e = exp(log_ratio) − 1, KL is ½(‖shift‖² + ‖e‖²) + Σ(e − log_ratio)."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, shift: Tensor, log_ratio: Tensor, mean: Tensor, std: Tensor, noise: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        ratio = log_ratio.exp()
+        excess = ratio - 1
+        u, e = shift.view(-1), excess.view(-1)
+        kl = (excess.sum() - log_ratio.sum()).add_(e @ e + u @ u, alpha=0.5).relu_()
+        ctx.tensors = shift, std, noise, ratio, excess
+        steps = torch.addcmul(shift, noise, ratio)
+        return torch.addcmul(mean, steps, std, out=steps), kl
+
+    @staticmethod
+    def backward(ctx: Any, by_draw: Tensor, by_kl: Tensor) -> tuple[Tensor | None, ...]:
+        # The gradients are written over the forward pass's own tensors: new memory is slow.
+        shift, std, noise, ratio, scratch = ctx.__dict__.pop("tensors")
+        by_std = None
+        if ctx.needs_input_grad[3]:
+            by_std = torch.addcmul(shift, noise, ratio).mul_(by_draw).sum_to_size(std.shape)
+        torch.mul(by_draw, noise, out=scratch).mul_(std).addcmul_(ratio, by_kl)
+        spread = torch.addcmul(-by_kl, scratch, ratio, out=ratio)
+        centre = torch.mul(by_draw, std, out=scratch).addcmul_(shift, by_kl)
+        return centre, spread, None, by_std, None
+
+
+class _MomentsWithKL(torch.autograd.Function):
+    """With e = exp(2·log_ratio) − 1, KL is ½(‖shift‖² + Σe) − Σlog_ratio."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, shift: Tensor, log_ratio: Tensor, mean: Tensor, std: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        excess, u, scale = (2 * log_ratio).exp_().sub_(1), shift.view(-1), std * std
+        kl = ((excess.sum() + u @ u) / 2 - log_ratio.sum()).relu_()
+        variance = torch.addcmul(scale, excess, scale)
+        ctx.save_for_backward(shift, std, variance, excess)
+        return torch.addcmul(mean, shift, std), variance, kl
+
+    @staticmethod
+    def backward(
+        ctx: Any, by_mean: Tensor, by_variance: Tensor, by_kl: Tensor
+    ) -> tuple[Tensor | None, ...]:
+        shift, std, variance, excess = ctx.saved_tensors
+        by_std = None
+        if ctx.needs_input_grad[3]:
+            by_log = (by_variance * variance).sum_to_size(std.shape)
+            by_std = (by_mean * shift).sum_to_size(std.shape) + 2 * by_log / std
+        spread = excess.mul_(by_kl).addcmul_(by_variance, variance, value=2)
+        centre = torch.mul(by_mean, std, out=variance.detach()).addcmul_(shift, by_kl)
+        return centre, spread, None, by_std

@@ -1,66 +1,173 @@
-"""What training minimises under each risk: the prior's loss and the posterior's surrogate."""
+"""What training minimises under each risk. A new risk adds one entry to ``LOSSES``."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from pacbayes.certificate.risks import (
-    ClassError,
-    Cost,
-    CrossEntropy,
-    Risk,
-    SquaredError,
-    TopK,
-    Within,
-)
+from pacbayes.certifier.rows import Rows
 
 
-class FittingLoss(nn.Module):
-    """A smooth loss whose minimiser, on enough rows, is the risk's own or close to it."""
+class Losses(nn.Module):
+    """The prior's ``fitting`` loss and the posterior's ``surrogate``, for one risk on some rows."""
 
-    log_shares: Tensor
-    gains: Tensor
+    zero_one = False
+    """Whether the surrogate stands in for the 0-1 error, as the posterior's settings choose."""
+    image_smoothing = 0.0
+    """The default label smoothing for images."""
+    committee_leeway = 0.0
+    """A committee keeps a later epoch whose validation loss is within this share of the lowest."""
 
-    def __init__(self, risk: Risk, labels: Tensor) -> None:
+    def __init__(self, risk: Any, rows: Rows) -> None:
         super().__init__()
         self.risk = risk
-        self.spread = float(labels.double().std()) or 1.0
-        if isinstance(risk, ClassError):
-            counts = labels.bincount(minlength=len(risk.classes)) + 0.5
-            self.register_buffer("log_shares", (counts / counts.sum()).log(), persistent=False)
-        if isinstance(risk, Cost):
-            costs = torch.tensor(risk.table)
-            gains = costs.amax(dim=1, keepdim=True) - costs
-            gains /= gains.sum(dim=1)[labels].mean().clamp(min=1e-12)
-            self.register_buffer("gains", gains, persistent=False)
 
-    def forward(self, outputs: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
-        risk = self.risk
-        if risk.regression:
-            return self._of_distance((outputs[:, 0] - labels).abs()).mean()
-        if isinstance(risk, Cost):
-            # Each class's softmax tends to its expected gain, so argmax is the cheapest answer.
-            gains = widened(self.gains[labels], outputs)
-            return -(gains * outputs.log_softmax(dim=1)).sum(dim=1).mean()
-        if isinstance(risk, ClassError):
-            # With the classes' shares supplied, the network learns to leave them out. Unlike
-            # weights, this does not make a few rare rows most of the gradient (Menon et al. 2021).
-            outputs = outputs + widened(self.log_shares, outputs)
+    def fitting(self, outputs: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
+        """A smooth mean loss whose minimiser, on enough rows, is the risk's own or close to it."""
         return F.cross_entropy(outputs, labels, label_smoothing=smoothing)
 
-    def _of_distance(self, distance: Tensor) -> Tensor:
-        """In units of the labels' spread. Slopes stay above zero beyond a cap or a tolerance."""
-        risk, scaled = self.risk, distance / self.spread
-        if isinstance(risk, Within):
-            return torch.log1p((distance / risk.tolerance).square())
-        bend = risk.ceiling / self.spread if isinstance(risk, SquaredError) else 0.05
-        return F.huber_loss(scaled, torch.zeros_like(scaled), "none", bend) / min(bend, 1)
+    def surrogate(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """The risk's loss on each row, scaled to [0, 1] and with its steps smoothed."""
+        raise NotImplementedError
+
+    def mean(self, losses: Tensor, labels: Tensor) -> Tensor:
+        """The estimate of the risk from a batch's losses."""
+        return losses.mean()
+
+    def sample_size(self, n: int) -> int:
+        """The n in the objective, given that of the split."""
+        return n
 
 
-def widened(by_class: Tensor, outputs: Tensor) -> Tensor:
+class _Error(Losses):
+    # A member's loss rises from overconfidence long before the committee's error does.
+    zero_one, image_smoothing, committee_leeway = True, 0.1, 0.1
+
+
+class _ClassError(Losses):
+    zero_one = True
+    log_shares: Tensor
+    weights: Tensor
+
+    def __init__(self, risk: Any, rows: Rows) -> None:
+        super().__init__(risk, rows)
+        self.labels, self.groups = rows.labels, rows.groups
+        counts = rows.labels.bincount(minlength=len(risk.classes))
+        shares = (counts + 0.5) / (counts + 0.5).sum()
+        self.register_buffer("log_shares", shares.log(), persistent=False)
+        self.register_buffer("weights", len(rows) / (counts * len(counts)), persistent=False)
+
+    def fitting(self, outputs: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
+        # Logit adjustment (Menon et al. 2021). Unlike weights, it does not make a few rare rows
+        # most of the gradient.
+        return super().fitting(outputs + _padded(self.log_shares, outputs), labels, smoothing)
+
+    def mean(self, losses: Tensor, labels: Tensor) -> Tensor:
+        return (losses * self.weights[labels]).mean()
+
+    def sample_size(self, n: int) -> int:
+        """The classes weigh the same, and each pays the whole KL over its own rows or subjects."""
+        labels, groups = self.labels, self.groups
+        if groups is not None:
+            labels = torch.stack([labels, groups]).unique(dim=1)[0]
+        sizes = labels.bincount(minlength=len(self.weights)).clamp(min=1)
+        return max(round(float(sizes.rsqrt().mean()) ** -2), 2)
+
+
+class _Cost(Losses):
+    costs: Tensor
+    gains: Tensor
+
+    def __init__(self, risk: Any, rows: Rows) -> None:
+        super().__init__(risk, rows)
+        costs = torch.tensor(risk.table)
+        gains = costs.amax(dim=1, keepdim=True) - costs
+        gains /= gains.sum(dim=1)[rows.labels].mean().clamp(min=1e-12)
+        self.register_buffer("costs", costs / risk.ceiling, persistent=False)
+        self.register_buffer("gains", gains, persistent=False)
+
+    def fitting(self, outputs: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
+        # Each class's softmax tends to its expected gain, so argmax is the cheapest answer.
+        gains = _padded(self.gains[labels], outputs)
+        return -(gains * outputs.log_softmax(dim=1)).sum(dim=1).mean()
+
+    def surrogate(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        gains = _padded(1 - self.costs[labels], outputs)
+        return 1 - (gains * (4 * outputs).softmax(dim=1)).sum(dim=1)
+
+
+class _TopK(Losses):
+    image_smoothing = 0.1
+
+    def surrogate(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        own = labels[:, None]
+        rival = outputs.scatter(1, own, -math.inf).topk(self.risk.k, dim=1).values[:, -1]
+        return torch.sigmoid(2 * (rival - outputs.gather(1, own)[:, 0]))
+
+
+class _CrossEntropy(Losses):
+    def surrogate(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return clamped_cross_entropy(outputs, labels, self.risk.least_probability)
+
+
+class _AbsoluteError(Losses):
+    """It fits Huber's loss, in units of the labels' spread, which keeps a slope beyond the cap."""
+
+    def __init__(self, risk: Any, rows: Rows) -> None:
+        super().__init__(risk, rows)
+        self.spread, self.bend = float(rows.labels.double().std()) or 1.0, 0.05
+
+    def fitting(self, outputs: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
+        scaled = _distance(outputs, labels) / self.spread
+        losses = F.huber_loss(scaled, torch.zeros_like(scaled), "none", self.bend)
+        return (losses / min(self.bend, 1)).mean()
+
+    def surrogate(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return (_distance(outputs, labels) / self.risk.ceiling).clamp(max=1)
+
+
+class _SquaredError(_AbsoluteError):
+    def __init__(self, risk: Any, rows: Rows) -> None:
+        super().__init__(risk, rows)
+        self.bend = risk.ceiling / self.spread
+
+    def surrogate(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return super().surrogate(outputs, labels).square()
+
+
+class _Within(Losses):
+    def fitting(self, outputs: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
+        return (_distance(outputs, labels) / self.risk.tolerance).square().log1p().mean()
+
+    def surrogate(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return torch.sigmoid(4 * (_distance(outputs, labels) / self.risk.tolerance - 1))
+
+
+LOSSES: dict[str, Callable[[Any, Rows], Losses]] = {
+    "error": _Error,
+    "class_error": _ClassError,
+    "cost": _Cost,
+    "top_k": _TopK,
+    "cross_entropy": _CrossEntropy,
+    "absolute_error": _AbsoluteError,
+    "squared_error": _SquaredError,
+    "within": _Within,
+}
+
+
+def losses_for(risk: Any, rows: Rows) -> Losses:
+    return LOSSES[risk.name](risk, rows)
+
+
+def _distance(outputs: Tensor, labels: Tensor) -> Tensor:
+    return (outputs[:, 0] - labels).abs()
+
+
+def _padded(by_class: Tensor, outputs: Tensor) -> Tensor:
     """Values for each class, cut or padded with zeros to match a network's outputs."""
     return F.pad(by_class, (0, outputs.shape[1] - by_class.shape[-1]))
 
@@ -103,25 +210,3 @@ def smooth_zero_one(
     gaps = F.hardtanh(torch.addcmul(offset[:, None], true, scale[:, None]), -5, 6)
     wrong = -torch.special.ndtr(gaps).log().sum(dim=0).clamp(min=-40).expm1()
     return (quadrature[1] * wrong).sum(dim=0)
-
-
-def graded_surrogate(risk: Risk, outputs: Tensor, labels: Tensor, costs: Tensor) -> Tensor:
-    """For the risks that are not the 0-1 error: the loss itself, with its steps smoothed.
-
-    ``costs`` is a ``Cost``'s table, on the outputs' device.
-    """
-    if risk.regression:
-        distance = (outputs[:, 0] - labels).abs()
-        if isinstance(risk, Within):
-            return torch.sigmoid(4 * (distance / risk.tolerance - 1))
-        capped = (distance / risk.ceiling).clamp(max=1)
-        return capped.square() if isinstance(risk, SquaredError) else capped
-    if isinstance(risk, Cost):
-        gains = widened(1 - costs[labels] / risk.ceiling, outputs)
-        return 1 - (gains * (4 * outputs).softmax(dim=1)).sum(dim=1)
-    if isinstance(risk, TopK):
-        own = labels[:, None]
-        rival = outputs.scatter(1, own, -math.inf).topk(risk.k, dim=1).values[:, -1]
-        return torch.sigmoid(2 * (rival - outputs.gather(1, own)[:, 0]))
-    assert isinstance(risk, CrossEntropy)
-    return clamped_cross_entropy(outputs, labels, risk.least_probability)

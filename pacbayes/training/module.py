@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -19,14 +19,15 @@ from pacbayes.certifier.rows import Rows, resident
 from pacbayes.support.errors import PACBayesError, users_code
 from pacbayes.support.ranks import from_first_rank, rank, world_size
 from pacbayes.support.runtime import derive_seed, reseed
-from pacbayes.training.losses import FittingLoss
-from pacbayes.training.runtime import Curves
+from pacbayes.training.losses import losses_for
 from pacbayes.training.settings import TrainingSettings
 
 Batch = tuple[Tensor, Tensor]
+Curves = list[dict[str, float]]
+"""One row an epoch. Keys are ``prior/…`` or ``posterior/…``."""
 EPOCH_ROWS = 64_000
 """Of more rows than this, each epoch takes a fresh sample, so that training stays short."""
-LOOK_STEPS = 50
+READ_INTERVAL = 50
 """Recorded values are read back after this many steps, since a read waits for the device."""
 
 
@@ -51,7 +52,7 @@ class TrainingModule(pl.LightningModule):
     ) -> None:
         super().__init__()
         self.rows, self.settings, self.epochs, self.seed = rows, settings, epochs, seed
-        self.risk, self.fitting_loss = risk, FittingLoss(risk, rows.labels)
+        self.risk, self.losses = risk, losses_for(risk, rows)
         self.epoch_rows = min(len(rows), settings.epoch_rows or EPOCH_ROWS)
         # Batches are of nearly equal size, and big enough for BatchNorm on every rank.
         most = max(self.epoch_rows // (2 * world_size()), 1)
@@ -129,7 +130,7 @@ class TrainingModule(pl.LightningModule):
         return done / rise if done < rise else falling
 
     def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
-        # Lightning steps a plateau after the epoch's checkpoint, which would then be a step short.
+        # Lightning would step ReduceLROnPlateau after the checkpoint; on_train_epoch_end does it.
         if not isinstance(scheduler, ReduceLROnPlateau):
             scheduler.step()
 
@@ -143,7 +144,7 @@ class TrainingModule(pl.LightningModule):
         outputs = self(inputs).float()
         losses = scaled_losses(self.risk, outputs.nan_to_num(), labels.cpu())
         values: dict[str, Tensor | float] = {
-            f"{self.trains}/{name}_loss": self.fitting_loss(outputs, labels),
+            f"{self.trains}/{name}_loss": self.losses.fitting(outputs, labels),
             f"{self.trains}/{name}_error": self.risk.in_units(float(losses.double().mean())),
         }
         # During a fit, loggers get these with the rest of the epoch's row.
@@ -153,10 +154,10 @@ class TrainingModule(pl.LightningModule):
         """Add one step's values to the epoch's averages, at a fraction of ``self.log``'s cost."""
         for name, tensor in values.items():
             self._unread.setdefault(name, []).append(tensor.detach().clone().reshape(()))
-        if any(len(self._unread[name]) >= LOOK_STEPS for name in values):
-            self._look()
+        if any(len(self._unread[name]) >= READ_INTERVAL for name in values):
+            self._read_back()
 
-    def _look(self) -> None:
+    def _read_back(self) -> None:
         unread, self._unread = self._unread, {}
         for name, tensors in unread.items():
             for value in torch.stack(tensors).tolist():
@@ -187,11 +188,11 @@ class TrainingModule(pl.LightningModule):
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         every = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
         if every and self.global_step % every == 0:
-            self._look()
+            self._read_back()
             self.log_dict({f"step/{self.trains}/{k}": v[-1] for k, v in self._values.items()})
 
     def on_train_epoch_end(self) -> None:
-        self._look()
+        self._read_back()
         prefix = f"{self.trains}/"
         averages = {name: sum(values) / len(values) for name, values in self._values.items()}
         own = {prefix + k: v for k, v in (averages | self.end_of_epoch(averages)).items()}
@@ -213,6 +214,10 @@ class TrainingModule(pl.LightningModule):
                 metric = float(self.trainer.callback_metrics[config.monitor or self.monitor])
                 config.scheduler.step(from_first_rank(metric))
 
+    def network_key(self) -> str | None:
+        """What a checkpoint must share besides its name, or None if that cannot be told."""
+        return ""
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["curves"] = self.curves
 
@@ -230,3 +235,10 @@ class _Loader:
     def __iter__(self) -> Iterator[Batch]:
         # A generator, so the epoch is read at the first batch: Lightning makes iterators early.
         yield from self.module.batches(self.module.current_epoch)
+
+
+def replay(curves: Curves, loggers: Iterable[Any]) -> None:
+    """Log the epochs that a checkpoint or the cache stands in for."""
+    for logger in loggers:
+        for epoch, row in enumerate(curves, 1):
+            logger.log_metrics(dict(row), epoch)

@@ -27,7 +27,7 @@ from pacbayes.training.layers import (
     GaussianLayer,
     GaussianLinear,
     GaussianParameter,
-    Stretch,
+    StdFactor,
     refuse_overrides,
 )
 
@@ -54,10 +54,10 @@ class Posterior(nn.Module):
         self.prior = prior
         cut, means, kind = prior.cut, prior.means, PARAMETERS[prior.family]
         self.gaussians = {name: kind(means[name], prior.stds[name]) for name in means}
-        self.stretches: dict[str, Stretch] = {}
+        self.std_factors: dict[str, StdFactor] = {}
         if scope := prior.learn_std:
             for name, parameter in self.gaussians.items():
-                parameter.stretch = self.stretches.setdefault(owner(name, scope), Stretch())
+                parameter.stretch = self.std_factors.setdefault(owner(name, scope), StdFactor())
         local = {cut.names[name]: parameter for name, parameter in self.gaussians.items()}
         self.stem, body = eval_copy(cut.stem), eval_copy(cut.body)
         self.body = _swap_layers(body, local) if cut.visible else _Functional(body, local)
@@ -105,7 +105,7 @@ class Posterior(nn.Module):
 
     def std_nats(self) -> list[Tensor]:
         """What each learnt std adds to KL."""
-        return [stretch.nats() for stretch in self.stretches.values()]
+        return [factor.nats() for factor in self.std_factors.values()]
 
     @torch.no_grad()
     def snapshot(self) -> Gaussians:
@@ -115,7 +115,7 @@ class Posterior(nn.Module):
             {name: p.mean.to("cpu", torch.float32) for name, p in self.gaussians.items()},
             {name: p.std.to("cpu", torch.float32) for name, p in self.gaussians.items()},
             self.prior.family,
-            {name: int(stretch.step.nan_to_num(1)) for name, stretch in self.stretches.items()},
+            {name: int(factor.step.nan_to_num(1)) for name, factor in self.std_factors.items()},
         )
 
 

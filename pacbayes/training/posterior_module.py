@@ -11,28 +11,25 @@ from torch import Tensor
 from pacbayes import objectives
 from pacbayes.bounds.theorems import kl_bound
 from pacbayes.certificate.learnt_stds import owner
-from pacbayes.certificate.risks import ClassError, Cost, Error
-from pacbayes.certifier.populations import populations
 from pacbayes.certifier.split import Split
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.runtime import QUIET, Runtime
-from pacbayes.training.draws import NoisePool, Sampler
-from pacbayes.training.layers import refuse_overrides
+from pacbayes.training.cache import network_key
+from pacbayes.training.factory import logit_reader
+from pacbayes.training.layers import NoisePool, Sampler, refuse_overrides
 from pacbayes.training.losses import (
     QUADRATURE,
     clamped_cross_entropy,
-    graded_surrogate,
     rescaled,
     smooth_zero_one,
 )
 from pacbayes.training.module import Batch, TrainingModule
-from pacbayes.training.outputs import logit_reader
 from pacbayes.training.posterior import Features, Posterior, start_from
 from pacbayes.training.settings import PosteriorSettings
 
 # No bound says anything beyond a few nats a row.
 DIVERGED_NATS_PER_ROW = 100
-STRETCH_LR = 0.5
+STD_FACTOR_LR = 0.5
 
 
 class PACBayesModule(TrainingModule):
@@ -52,8 +49,6 @@ class PACBayesModule(TrainingModule):
     trains, monitor, warm_up = "posterior", "posterior/objective", 0.05
     settings: PosteriorSettings
     running_risk: Tensor
-    class_weights: Tensor
-    costs: Tensor
     quadrature: Tensor
 
     def __init__(
@@ -76,23 +71,14 @@ class PACBayesModule(TrainingModule):
         self.on_features = type(self).training_step is PACBayesModule.training_step
         if self.on_features:
             rows = replace(rows, inputs=cut.features(rows.inputs, runtime))
-        least_epochs, least_steps = (2, 60) if learnt else (10, 600)
-        epochs = max(least_epochs, least_steps // math.ceil(len(rows) / settings.batch_size))
+        min_epochs, min_steps = (2, 60) if learnt else (10, 600)
+        epochs = max(min_epochs, min_steps // math.ceil(len(rows) / settings.batch_size))
         epochs = epochs if settings.epochs is None else settings.epochs
         risk = posterior.prior.risk
         super().__init__(
             rows, settings, risk=risk, batch_size=settings.batch_size, epochs=epochs, seed=seed
         )
-        self.posterior, self.n, self.delta = posterior, split.n, delta
-        weights = torch.ones(0)
-        if isinstance(risk, ClassError):
-            # The classes weigh the same, and each pays the whole KL over its own rows.
-            sizes = torch.tensor([max(len(part), 1) for part in populations(risk, rows)])
-            self.n = max(round(float(sizes.rsqrt().mean()) ** -2), 2)
-            weights = len(rows) / (rows.labels.bincount(minlength=len(sizes)) * len(sizes))
-        self.register_buffer("class_weights", weights, persistent=False)
-        costs = torch.tensor(risk.table if isinstance(risk, Cost) else [])
-        self.register_buffer("costs", costs, persistent=False)
+        self.posterior, self.n, self.delta = posterior, self.losses.sample_size(split.n), delta
         self.register_buffer("quadrature", QUADRATURE.clone(), persistent=False)
 
         chosen = "lambda_" if settings.objective == "lambda" else settings.objective
@@ -102,15 +88,17 @@ class PACBayesModule(TrainingModule):
             and self.objective is not objectives.elbo
             and not settings.least_probability
         )
-        self.surrogate: str = settings.surrogate or ("zero_one" if smooth else "cross_entropy")
-        if not isinstance(risk, Error | ClassError):
+        self.surrogate: str | None = settings.surrogate or (
+            "zero_one" if smooth else "cross_entropy"
+        )
+        if not self.losses.zero_one:
             if settings.surrogate or settings.least_probability:
                 key = "surrogate" if settings.surrogate else "least_probability"
                 raise PACBayesError(
                     f"posterior.{key} sets what stands in for the 0-1 error, and "
                     f"risk={risk.name} has its own. Leave it out."
                 )
-            self.surrogate = "graded"
+            self.surrogate = None
         if self.surrogate == "zero_one" and not cut.linear_head:
             raise PACBayesError(
                 "posterior.surrogate=zero_one needs a network that visibly ends in a Gaussian "
@@ -142,10 +130,10 @@ class PACBayesModule(TrainingModule):
         width = self.posterior.prior.example[0].numel()
         default = min(self.n / 600, 3.6 * math.sqrt(width), 100)
         # A learnt std moves a whole layer at once, and so takes far smaller steps.
-        logs = {stretch.log for stretch in self.posterior.stretches.values()}
+        logs = {factor.log for factor in self.posterior.std_factors.values()}
         groups: list[dict[str, Any]] = [{"params": [p for p in parameters if p not in logs]}]
         if logs:
-            groups.append({"params": [p for p in parameters if p in logs], "lr": STRETCH_LR})
+            groups.append({"params": [p for p in parameters if p in logs], "lr": STD_FACTOR_LR})
         return torch.optim.SGD(
             groups,
             lr=default if self.settings.lr is None else self.settings.lr,
@@ -161,15 +149,14 @@ class PACBayesModule(TrainingModule):
         outputs = self.posterior.after_stem(features, sampler)
         if head is not None:
             losses = smooth_zero_one(*sampler.moments, labels, self.quadrature)
-        elif self.surrogate == "graded":
-            losses = graded_surrogate(self.risk, self.as_logits(outputs), labels, self.costs)
+        elif self.surrogate is None:
+            losses = self.losses.surrogate(self.as_logits(outputs), labels)
         else:  # A learnt prior's logits come calibrated.
             logits, least = self.as_logits(outputs), self.settings.least_probability
             logits = logits if prior.learnt or least else rescaled(logits)
             losses = clamped_cross_entropy(logits, labels, least)
-        if len(self.class_weights):
-            losses = losses * self.class_weights[labels]
-        return losses.mean(), torch.stack(sampler.kls + self.posterior.std_nats()).sum()
+        kl = torch.stack(sampler.kls + self.posterior.std_nats()).sum()
+        return self.losses.mean(losses, labels), kl
 
     def loss(self, inputs: Tensor, labels: Tensor, *, floor: float = 0.0) -> Tensor:
         """Estimate the objective on one batch, for a ``training_step`` of your own.
@@ -182,21 +169,21 @@ class PACBayesModule(TrainingModule):
         Returns:
             One differentiable number.
         """
-        least_kl = torch.full_like(self.running_risk, floor * self.n)
+        min_kl = torch.full_like(self.running_risk, floor * self.n)
         features = self.posterior.features(inputs)
-        value, risk, kl, running_risk = self.estimates(features, labels, least_kl)
+        value, risk, kl, running_risk = self.estimates(features, labels, min_kl)
         self.running_risk.copy_(running_risk)
         self.record(risk=risk, kl=kl)
         return value
 
-    def estimates(self, features: Tensor, labels: Tensor, least_kl: Tensor) -> tuple[Tensor, ...]:
+    def estimates(self, features: Tensor, labels: Tensor, min_kl: Tensor) -> tuple[Tensor, ...]:
         """The objective, the risk, KL and the new running risk, with no read by the host."""
         risk, kl = self.risk_and_kl(features, labels)
         # The objective is curved in the risk, so its slopes are taken at a running average
         # rather than at one batch's noisy value.
         before, now = self.running_risk, risk.detach()
         running = now.where(before < 0, before.lerp(now, 0.1)).clamp(max=1)
-        floored = kl + (least_kl - kl.detach()).clamp(min=0)
+        floored = kl + (min_kl - kl.detach()).clamp(min=0)
         if self.settings.kl_weight is not None:
             floored = floored * self.settings.kl_weight
         value = self.objective(risk=risk - now + running, kl=floored, n=self.n, delta=self.delta)
@@ -211,6 +198,9 @@ class PACBayesModule(TrainingModule):
         super().check(name, value)
         if name == "kl" and value > DIVERGED_NATS_PER_ROW * max(self.n, 1000):
             raise self.diverged(f"its KL is {value:.3g} nats for {self.n} rows")
+
+    def network_key(self) -> str | None:
+        return network_key(self.posterior.prior.network)
 
     def on_train_start(self) -> None:
         super().on_train_start()
@@ -241,5 +231,5 @@ class PACBayesModule(TrainingModule):
             risk = min(max(averages["risk"], 0.0), 1.0)
             bound = kl_bound(risk=risk, kl=kl, n=self.n, delta=self.delta)
             values["bound_estimate"] = self.risk.in_units(bound)
-        factors = {f"std_factor/{k}": float(f()) for k, f in self.posterior.stretches.items()}
+        factors = {f"std_factor/{k}": float(f()) for k, f in self.posterior.std_factors.items()}
         return values | layers | factors

@@ -1,10 +1,11 @@
 """The learner that the certifier calls: ours or a user's, behind the cache."""
 
 import logging
+import math
 from dataclasses import dataclass, field, replace
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim.swa_utils import update_bn
 
 from pacbayes.certificate.digests import digest
@@ -12,22 +13,28 @@ from pacbayes.certificate.risks import Error, Risk
 from pacbayes.certifier.checks import stored_copy
 from pacbayes.certifier.cut import Cut
 from pacbayes.certifier.networks import eval_copy, learns_nothing, load_tensors, tensors
-from pacbayes.certifier.rows import Rows, chunks
+from pacbayes.certifier.rows import MEMORY_LIMIT, Rows, chunks
 from pacbayes.support.errors import PACBayesError, users_code
 from pacbayes.support.ranks import from_first_rank, world_size
+from pacbayes.support.runtime import QUIET, Runtime
 from pacbayes.training.cache import code_key, network_key, train_once
-from pacbayes.training.heads import solve_head
-from pacbayes.training.outputs import fit_label_scale
+from pacbayes.training.factory import fit_label_scale
+from pacbayes.training.losses import losses_for
+from pacbayes.training.module import Curves, replay
 from pacbayes.training.prior_module import (
     Augment,
     CommitteeModule,
     PriorModule,
     committee_of,
+    validation_count,
     with_defaults,
 )
-from pacbayes.training.runtime import PLAIN, Curves, TrainingRuntime, replay
 from pacbayes.training.settings import PriorSettings
 from pacbayes.training.trainer import train
+
+PENALTIES = [3.0**power for power in range(8, -4, -1)]
+"""On the squared weights of standardised features, beside a loss that is summed over the rows."""
+MAX_TUNING_ROWS, MAX_ROWS = 20_000, 200_000
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +46,7 @@ class PriorLearner:
     settings: PriorSettings
     augment: Augment | None = None
     seed: int = 0
-    runtime: TrainingRuntime = PLAIN
+    runtime: Runtime = QUIET
     risk: Risk = field(default_factory=Error)
     curves: Curves = field(default_factory=list)
 
@@ -61,14 +68,12 @@ class PriorLearner:
                 "prior.statement: a pretrained one trains only its Gaussian part."
             )
         # A checkpoint outlives an upgrade; a cached prior stands in for training, so it may not.
-        key = cache_key = ""
-        if runtime.prior_cache or runtime.checkpoints:
-            key = digest(network_key(network), rows.digest(), trainable, world_size())
+        key = cache_key = None
+        if (runtime.prior_cache or runtime.checkpoints) and (start := network_key(network)):
+            key = digest(start, rows.digest(), trainable, world_size())
             trainer = {k: v for k, v in runtime.trainer.items() if k != "logger"}
-            shaping = code_key(
-                [network, dict(settings), self.augment, self.seed, trainer, self.risk.model_dump()]
-            )
-            cache_key = digest(key, shaping)
+            recipe = [dict(settings), self.augment, self.seed, trainer, dict(self.risk)]
+            cache_key = (code := code_key([network, *recipe])) and digest(key, code)
 
         def fit() -> Curves:
             untrained = eval_copy(network)
@@ -99,7 +104,7 @@ class PriorLearner:
             try:
                 stored_copy(untrained, network, example)
             except PACBayesError:
-                # Resumed from these, the network would come back without its state, and pass.
+                # A checkpoint holds only tensors, so a resumed run would escape this refusal.
                 for path in runtime.checkpoints.glob("prior-*.ckpt") if runtime.checkpoints else ():
                     path.unlink(missing_ok=True)
                 raise
@@ -130,3 +135,69 @@ class PriorLearner:
             augment=self.augment,
             seed=self.seed,
         )
+
+
+def solve_head(body: nn.Sequential, rows: Rows, risk: Risk) -> Curves:
+    """Solve for the linear head ``body[0]``, which gradient steps would leave undertrained.
+
+    A fifth of the rows choose the penalty, and then the head is fitted on all of them.
+    """
+    head, loss = body[0], losses_for(risk, rows).fitting
+    assert isinstance(head, nn.Linear)
+    scale = body[1] if risk.regression else nn.Identity()
+    most = min(MAX_ROWS, MEMORY_LIMIT // rows.inputs[:1].nbytes)
+    x, labels = rows.inputs[:most], rows.labels[:most]
+    labels = labels.float() if risk.regression else labels
+    with torch.no_grad():
+        # Shrink towards a trained head. An untrained one carries no information, so towards zero.
+        if not loss(scale(head(x)), labels) < 0.9 * loss(scale(0 * head(x)), labels):
+            for parameter in head.parameters():
+                parameter.zero_()
+        start = head(x)
+    centre = x.mean(dim=0) * (head.bias is not None)
+    x = x - centre
+    spread = x.square().mean(dim=0).sqrt()
+    spread = spread.clamp(min=float(spread[spread > 0].median().nan_to_num(4)) / 4)
+    x /= spread
+    weight = torch.zeros_like(head.weight, requires_grad=True)
+    bias = torch.zeros(head.out_features, requires_grad=head.bias is not None)
+
+    def mean_loss(part: slice, gain: float = 1) -> Tensor:
+        return loss(scale(gain * (start[part] + x[part] @ weight.T + bias)), labels[part])
+
+    def minimise(part: slice, penalty: float) -> None:
+        solver = torch.optim.LBFGS(
+            [weight, bias], max_iter=60, history_size=10, line_search_fn="strong_wolfe"
+        )
+
+        def objective() -> Tensor:
+            solver.zero_grad()
+            value = mean_loss(part) + penalty * weight.square().sum() / (2 * len(x[part]))
+            value.backward()
+            return value.detach()
+
+        solver.step(objective)
+
+    held = min(validation_count(rows, 0.2), MAX_TUNING_ROWS // 4)
+    validation, tuning = slice(held or None), slice(held, held + MAX_TUNING_ROWS)
+    curves: Curves = []
+    # A penalty also shrinks the logits, which changes no answer: it is judged at its best gain.
+    gains = [1.0] if risk.regression else [1.3**power for power in range(10)]
+    best = math.inf, PENALTIES[0], 1.0
+    for penalty in PENALTIES:
+        minimise(tuning, penalty)
+        with torch.no_grad():
+            fitted = float(mean_loss(tuning))
+            unseen, gain = min((float(mean_loss(validation, gain)), gain) for gain in gains)
+        row = {"epoch": len(curves) + 1, "loss": fitted, "validation_loss": unseen}
+        curves.append({f"prior/{name}": value for name, value in row.items()})
+        if unseen > 1.02 * best[0]:
+            break
+        best = min(best, (unseen, penalty, gain))
+    _, penalty, gain = best
+    minimise(slice(None), penalty)
+    with torch.no_grad():
+        head.weight.add_(weight / spread).mul_(gain)
+        if head.bias is not None:
+            head.bias.add_(bias - (weight / spread) @ centre).mul_(gain)
+    return curves

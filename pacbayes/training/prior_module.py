@@ -17,12 +17,13 @@ from pacbayes.models.committee import Committee
 from pacbayes.models.hugging_face import Encoder
 from pacbayes.support.errors import users_code
 from pacbayes.support.ranks import world_size
+from pacbayes.training.factory import logit_reader
+from pacbayes.training.losses import losses_for
 from pacbayes.training.module import Batch, TrainingModule
-from pacbayes.training.outputs import logit_reader
 from pacbayes.training.settings import PriorSettings
 
-LEAST_EPOCHS, STEPS, MOST_PASSES = 20, 1500, 50
-"""Rows that are not images get about STEPS steps, in at most MOST_PASSES passes."""
+MIN_EPOCHS, STEPS, MAX_PASSES = 20, 1500, 50
+"""Rows that are not images get about STEPS steps, in at most MAX_PASSES passes."""
 TUNING_EPOCHS = 4
 
 
@@ -44,12 +45,12 @@ def with_defaults(
     batch_size = settings.batch_size or members * min(
         max(count // 24, 16), 128 if members == 1 else 64
     )
-    epochs = min(round(STEPS / math.ceil(count / batch_size)), members * MOST_PASSES)
+    epochs = min(round(STEPS / math.ceil(count / batch_size)), members * MAX_PASSES)
     chosen = {
         "validation_fraction": validation,
         "batch_size": batch_size,
-        "epochs": LEAST_EPOCHS if images else max(epochs, LEAST_EPOCHS),
-        "label_smoothing": 0.1 if images and risk.name in ("error", "top_k") else 0.0,
+        "epochs": MIN_EPOCHS if images else max(epochs, MIN_EPOCHS),
+        "label_smoothing": losses_for(risk, rows).image_smoothing if images else 0.0,
         "lr": 3e-3 if members > 1 else None,
     }
     if tuned_encoders(network):
@@ -147,7 +148,7 @@ class PriorModule(TrainingModule):
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         inputs, labels = batch
         logits = self(self._augmented(inputs))
-        loss = self.fitting_loss(logits, labels, self.settings.label_smoothing or 0.0)
+        loss = self.losses.fitting(logits, labels, self.settings.label_smoothing or 0.0)
         self.record(loss=loss)
         return loss
 
@@ -214,9 +215,7 @@ class CommitteeModule(PriorModule):
         fold_size = int(share * (int(units.max()) + 1))
         self.folds = units // fold_size if fold_size else torch.full_like(units, -1)
         self.monitor = "prior/validation_loss" if fold_size else "prior/loss"
-        if self.risk.name == "error" and rows.groups is None:
-            # A member's loss rises from overconfidence long before the committee's error does.
-            self.leeway = 0.1
+        self.leeway = self.losses.committee_leeway if rows.groups is None else 0.0
 
     @property
     def committee(self) -> Committee:

@@ -1,6 +1,6 @@
 """How the prior and the posterior are made. ``None`` picks a value that suits the data."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -8,18 +8,18 @@ from pydantic import BeforeValidator, Field
 from pacbayes.certificate.learnt_stds import Scope
 from pacbayes.certificate.record import LEARNT_KINDS, Family, PriorKind
 from pacbayes.support.errors import PACBayesError
-from pacbayes.support.settings import Count, Epochs, Fraction, NonNegative, Positive, Settings
+from pacbayes.support.settings import (
+    Count,
+    Epochs,
+    Fraction,
+    NonNegative,
+    Positive,
+    Settings,
+    as_tuple,
+)
 
 Objective = Literal["kl", "quadratic", "lambda", "mcallester", "classic", "elbo"]
 Plug = Callable[..., Any]
-
-
-def as_tuple(given: Any) -> tuple[Any, ...]:
-    """One object, a list of them or a mapping from names to them. None and False are left out."""
-    if isinstance(given, Mapping):
-        given = list(given.values())
-    listed = given if isinstance(given, list | tuple) else [given]
-    return tuple(item for item in listed if item is not None and item is not False)
 
 
 def check_lightning(key: str, given: Iterable[object], base: str) -> None:

@@ -1,4 +1,4 @@
-"""Running a module under a Lightning Trainer: its devices, progress bar and checkpoints."""
+"""Running a module under a Lightning Trainer, with a progress bar and checkpoints."""
 
 import inspect
 import io
@@ -15,7 +15,6 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.accelerators import CUDAAccelerator
 from pytorch_lightning.callbacks import Checkpoint
 from pytorch_lightning.loggers.logger import DummyLogger
 from pytorch_lightning.plugins.environments import LightningEnvironment
@@ -23,61 +22,23 @@ from pytorch_lightning.plugins.io import TorchCheckpointIO
 from pytorch_lightning.strategies import DDPStrategy
 
 from pacbayes.certificate.digests import digest
-from pacbayes.support.devices import find_device
+from pacbayes.support.devices import local_devices, process_count
 from pacbayes.support.errors import PACBayesError, users_code
 from pacbayes.support.files import write_file
 from pacbayes.support.ranks import from_first_rank, world_size
-from pacbayes.support.runtime import seeded
-from pacbayes.support.settings import unknown_key
+from pacbayes.support.runtime import QUIET, Runtime, seeded
+from pacbayes.support.settings import as_tuple, unknown_key
 from pacbayes.training.cache import code_key
-from pacbayes.training.module import TrainingModule
-from pacbayes.training.runtime import PLAIN, TrainingRuntime, replay
-from pacbayes.training.settings import as_tuple, check_lightning
-
-
-def local_devices(trainer: Mapping[str, Any]) -> list[torch.device]:
-    """One for each process on this machine."""
-    device, given = _accelerator(trainer), trainer.get("devices", 1)
-    if device.type == "cuda":
-        with users_code(f"trainer.devices={given} is not allowed"):
-            numbers = CUDAAccelerator.parse_devices(-1 if given == "auto" else given)
-        return [torch.device("cuda", number) for number in numbers or ()]
-    if isinstance(given, list | tuple) and all(type(number) is int for number in given):
-        return [device] * len(given)
-    count = 1 if given in ("auto", -1, "-1") else given
-    return [device] * int(count) if str(count).isdecimal() else []
-
-
-def process_count(trainer: Mapping[str, Any]) -> int:
-    if type(nodes := trainer.get("num_nodes", 1)) is not int or nodes < 1:
-        raise PACBayesError(f"trainer.num_nodes={nodes} is not allowed: it must be a count.")
-    if not (devices := local_devices(trainer)):
-        raise PACBayesError(
-            f"trainer.devices={trainer['devices']} is not allowed: it must be a count, a list of "
-            "devices' numbers, or auto."
-        )
-    return len(devices) * nodes
-
-
-def own_device(trainer: Mapping[str, Any]) -> torch.device:
-    """This process's device. A launcher may have started more processes than were asked for."""
-    devices, local_rank = local_devices(trainer), int(os.environ.get("LOCAL_RANK", 0))
-    if local_rank < len(devices):
-        return devices[local_rank]
-    return _accelerator(trainer)
-
-
-def _accelerator(trainer: Mapping[str, Any]) -> torch.device:
-    if ":" in str(given := trainer.get("accelerator", "cpu")):
-        raise PACBayesError(f"trainer.accelerator={given} takes no number: set trainer.devices.")
-    return find_device(given, "trainer.accelerator")
-
+from pacbayes.training.module import TrainingModule, replay
+from pacbayes.training.settings import check_lightning
 
 CHECKPOINT_SECONDS = 5.0
 
+log = logging.getLogger(__name__)
+
 
 class Progress(pl.Callback):
-    def __init__(self, advance: Callable[[int], None]) -> None:
+    def __init__(self, advance: Callable[[int], object]) -> None:
         self.advance = advance
 
     def on_fit_start(self, trainer: pl.Trainer, module: Any) -> None:
@@ -91,8 +52,14 @@ class Progress(pl.Callback):
 class EpochCheckpoint(Checkpoint):
     """Saves between epochs, where a run resumes exactly. ``ModelCheckpoint``'s timer does not."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.saved_at = path, time.monotonic()
+    def __init__(self, path: Path, network: str) -> None:
+        self.path, self.network, self.saved_at = path, network, time.monotonic()
+
+    def resumable(self) -> Path | None:
+        if not self.path.exists():
+            return None
+        stored = WholeFileIO().load_checkpoint(self.path).get("network", self.network)
+        return self.path if stored == self.network else None
 
     def on_train_epoch_end(self, trainer: pl.Trainer, module: Any) -> None:
         due = from_first_rank(time.monotonic() - self.saved_at >= CHECKPOINT_SECONDS)
@@ -101,7 +68,7 @@ class EpochCheckpoint(Checkpoint):
             self.saved_at = time.monotonic()
 
     def on_save_checkpoint(self, trainer: pl.Trainer, module: Any, checkpoint: Any) -> None:
-        checkpoint["stopped_early"] = trainer.should_stop
+        checkpoint |= {"stopped_early": trainer.should_stop, "network": self.network}
 
     def on_load_checkpoint(self, trainer: pl.Trainer, module: Any, checkpoint: Any) -> None:
         trainer.should_stop = checkpoint.get("stopped_early", False)
@@ -162,29 +129,24 @@ def check_trainer_settings(settings: Mapping[str, Any]) -> None:
     check_lightning("trainer.logger", as_tuple(settings.get("logger")), "Logger")
 
 
-def train(module: TrainingModule, runtime: TrainingRuntime = PLAIN, *, key: str = "") -> None:
+def train(module: TrainingModule, runtime: Runtime = QUIET, *, key: str | None = "") -> None:
     """Fit ``module``, from its checkpoint if the runtime's folder holds one.
 
     ``key`` digests all that the module learns from, so that a checkpoint of other rows is not used.
     """
     if not module.epochs:
         return
-    name, path = module.trains, None
-    if runtime.checkpoints:
-        if plugs := module.settings.plugs:
-            key = digest(key, code_key(plugs))
-        path = runtime.checkpoints / f"{name}-{key[:16]}.ckpt"
+    name, checkpoint = module.trains, _checkpoint(module, runtime.checkpoints, key)
     with ExitStack() as stack:
         _contain_lightning(stack)
         stack.enter_context(seeded(name, module.seed))
         advance = stack.enter_context(runtime.bar(f"Training the {name}", module.total_steps))
-        own = [Progress(advance), *([EpochCheckpoint(path)] if path else [])]
-        trainer = _trainer(module.epochs, [*module.settings.callbacks, *own], runtime)
+        callbacks = [*module.settings.callbacks, Progress(advance), *as_tuple(checkpoint)]
+        trainer = _trainer(module.epochs, callbacks, runtime)
+        resumed = checkpoint.resumable() if checkpoint else None
         try:
             with users_code(f"Training the {name} failed"):
-                trainer.fit(
-                    module, ckpt_path=path if path and path.exists() else None, weights_only=True
-                )
+                trainer.fit(module, ckpt_path=resumed, weights_only=True)
         except SystemExit as stop:
             # Lightning answers SIGINT and SIGTERM by exiting, in the second case with status 0.
             raise KeyboardInterrupt from stop
@@ -192,11 +154,29 @@ def train(module: TrainingModule, runtime: TrainingRuntime = PLAIN, *, key: str 
     module.load_state_dict(from_first_rank(module.cpu().state_dict()))
 
 
-def _trainer(epochs: int, callbacks: Iterable[pl.Callback], runtime: TrainingRuntime) -> pl.Trainer:
+def _checkpoint(
+    module: TrainingModule, folder: Path | None, key: str | None
+) -> EpochCheckpoint | None:
+    if folder is None:
+        return None
+    if key is not None and (plugs := module.settings.plugs):
+        key = (code := code_key(plugs)) and digest(key, code)
+    network = module.network_key()
+    if key is None or network is None:
+        log.warning(
+            f"The {module.trains}'s training will not be resumable, since a change in its code "
+            "could go unnoticed. Define that code at the top level of an imported file."
+        )
+        return None
+    return EpochCheckpoint(folder / f"{module.trains}-{key[:16]}.ckpt", network)
+
+
+def _trainer(epochs: int, callbacks: Iterable[pl.Callback], runtime: Runtime) -> pl.Trainer:
     settings: dict[str, Any] = {**DEFAULTS, **runtime.trainer, **FIXED}
     device = runtime.device
     devices = [device.index or 0] if device.type == "cuda" else 1
-    if device.type == "cuda":  # Or one seed gives two priors, and a rerun is an unpaid attempt.
+    if device.type == "cuda":
+        # Otherwise a rerun trains a different prior, which the certificate does not account for.
         settings.setdefault("deterministic", "warn")
     settings |= {"accelerator": device.type, "devices": devices, "strategy": "auto"}
     plugins: list[Any] = [WholeFileIO()]

@@ -11,7 +11,7 @@ from torch.utils.data import TensorDataset
 import pacbayes as pb
 from pacbayes.certifier import cut
 from pacbayes.certifier.rows import chunks
-from pacbayes.training.runtime import TrainingRuntime
+from pacbayes.support.runtime import Runtime
 from tests.certifier.test_networks import Net
 from tests.support import blobs, quick_fit, small_mlp
 
@@ -162,7 +162,7 @@ def test_other_code_around_the_same_tensors_does_not_load(other, tmp_path):
 
 
 def test_hidden_state_is_refused_again_despite_the_cache_and_checkpoints(tmp_path):
-    runtime = TrainingRuntime(checkpoints=tmp_path, prior_cache=tmp_path)
+    runtime = Runtime(checkpoints=tmp_path, prior_cache=tmp_path)
     settings = pb.PriorSettings(epochs=2)
     for _ in range(2):
         with pytest.raises(pb.PACBayesError, match="state outside"):

@@ -14,8 +14,8 @@ from torch import nn
 import pacbayes as pb
 from pacbayes.data.builtin import load_digits
 from pacbayes.runs.reopen import run_factory
+from pacbayes.support.runtime import Runtime
 from pacbayes.training.prior_module import PriorModule
-from pacbayes.training.runtime import TrainingRuntime
 from pacbayes.training.trainer import train
 from tests.support import blobs, small_mlp
 
@@ -58,7 +58,7 @@ def test_its_checkpoints_are_resumed(name, tmp_path):
     path = Path(shutil.copy(FIXTURE / f"{name}-fixture.ckpt", tmp_path))
     stored, module = torch.load(path, weights_only=True), stage(name)
     module.epochs = 3
-    train(module, TrainingRuntime(checkpoints=tmp_path), key="fixture")
+    train(module, Runtime(checkpoints=tmp_path), key="fixture")
     assert module.curves[:2] == stored["curves"]
     assert [row[f"{name}/epoch"] for row in module.curves] == [1, 2, 3]
 

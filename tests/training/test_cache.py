@@ -9,10 +9,10 @@ from torch import nn
 
 import pacbayes as pb
 from pacbayes.support.errors import PACBayesError
+from pacbayes.support.runtime import Runtime
 from pacbayes.training.augment import Affine
 from pacbayes.training.cache import code_key, network_key, train_once
 from pacbayes.training.prior_module import PriorModule
-from pacbayes.training.runtime import TrainingRuntime
 from tests.support import blobs
 
 
@@ -24,7 +24,7 @@ def network(activation=nn.Tanh, dilation=1):
 
 def learn(cache, make=network, rows_seed=0, epochs=1, **options):
     split = pb.Split(blobs(60, shape=(1, 4, 4), seed=rows_seed), fraction=0.5, seed=0)
-    settings, runtime = pb.PriorSettings(epochs=epochs), TrainingRuntime(prior_cache=cache)
+    settings, runtime = pb.PriorSettings(epochs=epochs), Runtime(prior_cache=cache)
     return pb.learn_prior(make, split, settings, runtime=runtime, **options)
 
 
@@ -55,16 +55,15 @@ def test_options_that_are_not_numbers_are_part_of_the_key():
         module.option = option
         return network_key(module)
 
-    def scaling(factor):
-        return lambda x: x * factor
-
     def options():
-        functions = [torch.tanh, torch.relu, scaling(2), scaling(3), partial(torch.clamp, min=0)]
+        functions = [torch.tanh, torch.relu, lambda x: 2 * x, partial(torch.clamp, min=0)]
         return [*functions, torch.ones(2), torch.zeros(2), {"a": (1, 2)}, {"a": (1, 3)}]
 
     keys = list(map(key, options()))
     assert len(set(keys)) == len(keys)
     assert keys == list(map(key, options()))
+    assert None not in keys
+    assert key(lambda x: x * len(keys)) is None
 
 
 def test_editing_a_file_that_the_model_imports_changes_the_key(tmp_path, monkeypatch):
@@ -84,9 +83,7 @@ def test_parallel_jobs_train_once_and_get_the_same_weights(tmp_path):
 
     def job(layer):
         start.wait()
-        train_once(
-            layer, lambda: trained.append(layer) or [], "key", TrainingRuntime(prior_cache=tmp_path)
-        )
+        train_once(layer, lambda: trained.append(layer) or [], "key", Runtime(prior_cache=tmp_path))
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(job, layers))

@@ -5,7 +5,7 @@ import torch
 
 import pacbayes as pb
 from pacbayes.runs import result
-from pacbayes.training.trainer import own_device, process_count
+from pacbayes.support.devices import own_device, process_count
 from tests.support import QUICK, quick_fit
 
 

@@ -35,6 +35,7 @@ ONE_OUTPUT = {
     "sigmoid layer": (lambda: nn.Sequential(nn.Linear(4, 1), nn.Sigmoid()), 0.5),
     "squeezed": (lambda: Ending(lambda z: z.squeeze(1)), 0),
     "flipped": (lambda: Ending(lambda z: 0.1 - z.view(-1)), 0),
+    "small logit": (lambda: Ending(lambda z: 0.5 + z / 4), 0),
     "sigmoid": (lambda: Ending(lambda z: z.sigmoid()[:, 0]), 0.5),
 }
 

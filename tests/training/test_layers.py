@@ -7,8 +7,7 @@ from torch import nn
 from torch.distributions import Normal, kl_divergence
 
 import pacbayes as pb
-from pacbayes.training.draws import NoisePool, draw_with_kl, moments_with_kl
-from pacbayes.training.layers import linear_moments
+from pacbayes.training.layers import NoisePool, draw_with_kl, linear_moments, moments_with_kl
 
 LAYERS = {
     "linear": (lambda: pb.GaussianLinear(3, 2, prior_std=0.3), (3,)),

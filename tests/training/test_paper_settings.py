@@ -12,8 +12,7 @@ from torch.nn import functional as F
 import pacbayes as pb
 from pacbayes.certificate.risks import find_class
 from pacbayes.models.standard import Cosines, mlp
-from pacbayes.training.draws import draw_with_kl, moments_with_kl
-from pacbayes.training.layers import GaussianParameter, Stretch
+from pacbayes.training.layers import GaussianParameter, StdFactor, draw_with_kl, moments_with_kl
 from pacbayes.training.muon import Muon
 from tests.support import QUICK, blobs, quick_fit, small_mlp
 
@@ -38,7 +37,7 @@ def test_the_classic_objective_with_a_least_probability_and_a_weight_on_kl():
 def test_the_quick_steps_give_a_learnt_std_its_gradient(std):
     generator = torch.Generator().manual_seed(0)
     g, (noise, a, b) = GaussianParameter(torch.ones(5, 3), std), torch.rand(3, 5, 3)
-    g.stretch = Stretch()
+    g.stretch = StdFactor()
     for parameter in g.parameters():
         nn.init.normal_(parameter, std=0.5, generator=generator)
     for quick, plain in (

@@ -14,10 +14,10 @@ from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau, StepLR
 from torch.utils.data import DataLoader
 
 import pacbayes as pb
+from pacbayes.support.runtime import Runtime
 from pacbayes.training import trainer as callbacks
 from pacbayes.training.cache import code_key
 from pacbayes.training.prior_learner import PriorLearner
-from pacbayes.training.runtime import TrainingRuntime
 from pacbayes.training.trainer import train
 from tests.support import blobs, quick_fit, small_mlp
 
@@ -33,7 +33,7 @@ def untrained(make=small_mlp, **options):
 
 def curves(name, runtime=None, **settings):
     """Train the prior or the posterior for four epochs of four steps."""
-    runtime, settings = runtime or TrainingRuntime(), {"epochs": 4, "batch_size": 25, **settings}
+    runtime, settings = runtime or Runtime(), {"epochs": 4, "batch_size": 25, **settings}
     if name == "prior":
         learner = PriorLearner(
             pb.PriorSettings(validation_fraction=0.2, **settings), runtime=runtime
@@ -125,7 +125,7 @@ def test_plugs_resume_exactly_and_an_early_stop_is_final(name, tmp_path, monkeyp
             name, runtime, epochs=9, scheduler=stubborn_plateau, callbacks=[stop, Interrupt()]
         )
 
-    runtime, undisturbed = TrainingRuntime(checkpoints=tmp_path), run(None)
+    runtime, undisturbed = Runtime(checkpoints=tmp_path), run(None)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(callbacks, "CHECKPOINT_SECONDS", 0)
         patch.setattr(Interrupt, "epoch", 3)
@@ -182,47 +182,58 @@ def test_a_learner_sees_the_prior_rows_and_what_it_returns_is_the_prior():
     assert torch.equal(prior.network[0].weight, made[0].weight)
 
 
-def test_each_plug_gives_the_prior_a_cache_entry_of_its_own(tmp_path):
-    def filling(value):
-        return lambda network, rows: nn.init.constant_(network[0].weight, value)
+def fill(network, rows, value):
+    nn.init.constant_(network[0].weight, value)
 
+
+def test_each_plug_gives_the_prior_a_cache_entry_of_its_own(tmp_path):
     def changes():
         yield {}
         yield from ({"optimizer": partial(SGD, lr=lr)} for lr in (0.1, 0.2))
         yield {"scheduler": partial(StepLR, step_size=1)}
         yield from ({"callbacks": EarlyStopping("prior/loss", patience=p)} for p in (1, 2))
-        yield from ({"learner": filling(value)} for value in (1, 2))
+        yield from ({"learner": partial(fill, value=value)} for value in (1, 2))
 
     for change in (*changes(), *changes()):
-        curves("prior", TrainingRuntime(prior_cache=tmp_path), epochs=1, **change)
+        curves("prior", Runtime(prior_cache=tmp_path), epochs=1, **change)
     assert len(list(tmp_path.glob("*.safetensors"))) == 8
 
 
-NOTEBOOK = """
-from functools import partial
-import torch
-RATE = {"lr": 0.1}
-class Learner:
-    names = {"a", "b", "c"}
-    def learn(self, network, rows):
-        return RATE["lr"] * 2 in {"x", "y", "z"}
-plug = [Learner().learn, partial(torch.optim.Adam, lr=1), lambda: 3]
-"""
+def notebook(source):
+    exec(source, names := {"__name__": "notebook", "torch": torch})
+    return names["made"]
 
 
-def test_a_notebooks_code_is_keyed_by_what_it_does_alike_in_every_process():
-    def key(source):
-        exec(source, names := {"__name__": "notebook"})
-        return code_key(names["plug"])
+def test_code_that_no_file_describes_is_neither_cached_nor_resumed(tmp_path, caplog):
+    def closure(lr):
+        return lambda parameters: SGD(parameters, lr=lr)
 
-    edits = [("0.1", "0.2"), ("* 2", "+ 2"), ('"c"', '"d"'), ("lr=1", "lr=2"), (": 3", ": 4")]
-    assert len({key(NOTEBOOK), *(key(NOTEBOOK.replace(*edit)) for edit in edits)}) == 6
-    program = (
-        "from pacbayes.training.cache import code_key\n"
-        f"exec({NOTEBOOK!r}, names := {{'__name__': 'notebook'}}); print(code_key(names['plug']))"
-    )
+    runtime = Runtime(checkpoints=tmp_path, prior_cache=tmp_path)
+    for optimizer in (closure(0.1), notebook("made = lambda p: torch.optim.SGD(p, lr=0.2)")):
+        assert curves("prior", runtime, optimizer=optimizer) == curves("prior", optimizer=optimizer)
+    assert code_key(notebook("class made(torch.nn.ReLU): ...")()) is None
+    assert not list(tmp_path.iterdir())
+    assert "will not be resumable" in caplog.text
+
+
+def test_a_posterior_of_another_network_with_the_same_tensors_is_not_resumed(tmp_path):
+    def run(activation, runtime):
+        def make():
+            return nn.Sequential(nn.Linear(4, 8), activation(), nn.Linear(8, 2))
+
+        module = pb.PACBayesModule(untrained(make), SPLIT, pb.PosteriorSettings(epochs=1))
+        train(module, runtime)
+        return module.curves
+
+    kept = Runtime(checkpoints=tmp_path)
+    assert run(nn.ReLU, kept) != run(nn.Tanh, kept) == run(nn.Tanh, Runtime())
+
+
+def test_a_key_is_the_same_in_every_process():
+    plugs = "[functools.partial(torch.optim.Adam, lr=1), {'a', 'b', 'c'}, torch.nn.GELU().forward]"
+    program = f"import functools, torch, pacbayes.training.cache as c; print(c.code_key({plugs}))"
     other = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert other.stdout.strip() == key(NOTEBOOK)
+    assert other.stdout.strip() == code_key(eval(plugs.replace("functools.", "")))
 
 
 def frozen_stem():

@@ -9,7 +9,7 @@ import pacbayes as pb
 from pacbayes import risks
 from pacbayes.certifier.rows import Rows
 from pacbayes.models.standard import mlp
-from pacbayes.training.losses import FittingLoss
+from pacbayes.training.losses import losses_for
 from pacbayes.training.prior_module import CommitteeModule, PriorModule
 from tests.support import blobs, quick_fit
 
@@ -18,7 +18,10 @@ SKEWED = torch.tensor([0.0] * 3 + [1.0] * 3 + [10.0, 10.1, 10.2, 10.3, 70.0]).do
 
 
 def best_output(risk, labels, width):
-    output, loss = torch.zeros(1, width, requires_grad=True), FittingLoss(risk, labels)
+    output, loss = (
+        torch.zeros(1, width, requires_grad=True),
+        losses_for(risk, Rows(labels, labels)).fitting,
+    )
     optimizer = torch.optim.Rprop([output], lr=0.1)
     for _ in range(150):
         optimizer.zero_grad()

@@ -7,7 +7,7 @@ from torch import nn
 
 import pacbayes as pb
 from pacbayes import risks
-from pacbayes.training.module import LOOK_STEPS
+from pacbayes.training.module import READ_INTERVAL
 from pacbayes.training.trainer import train
 from tests.certifier.test_networks import flat, twice
 from tests.support import Operations, blobs, small_mlp
@@ -105,7 +105,7 @@ def test_a_loop_of_ones_own_learns_of_divergence_within_a_few_steps():
     module = module_of()
     nn.init.constant_(module.posterior.gaussians["0.weight"].shift, 1e3)
     batch = next(module.batches(0))
-    for _ in range(LOOK_STEPS - 1):
+    for _ in range(READ_INTERVAL - 1):
         module.loss(*batch)
     with pytest.raises(pb.PACBayesError, match=r"diverged: its KL is .* nats"):
         module.loss(*batch)
