@@ -43,12 +43,14 @@ class Runtime:
     def bar(self, title: str, total: int) -> Iterator[Callable[[int], object]]:
         """Show a progress bar, and yield the function that advances it."""
         notebook = hasattr(builtins, "get_ipython")  # There, stderr is shown as an error.
+        watched = notebook or sys.stderr.isatty()  # A log file gets an update a minute.
         with tqdm(
             desc=title,
             total=total,
             bar_format="{desc:<24}{bar:40} {percentage:3.0f}% {elapsed}",
             file=sys.stdout if notebook else sys.stderr,
-            mininterval=0.5 if notebook or sys.stderr.isatty() else 60,
+            mininterval=0.5 if watched else 60,
+            delay=0 if watched else 60,
             disable=not self.progress or rank() > 0,
         ) as bar:
             yield bar.update
