@@ -1,13 +1,14 @@
 """The command line. This package is the only code that knows Hydra."""
 
 import argparse
+import io
+import logging
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from pacbayes._version import __version__
 from pacbayes.cli import commands
-from pacbayes.cli.console import show_error, show_notices, spell_out_symbols
 from pacbayes.support.errors import PACBayesError
 
 
@@ -15,15 +16,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     show_notices()
-    spell_out_symbols()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # As on standard error, for a narrow encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if arguments[:1] == ["train"]:
             from pacbayes.cli.train import train
 
-            train(arguments[1:])
-        else:
-            options = _parser().parse_args(arguments)
-            return getattr(commands, options.command)(options) or 0
+            return train(arguments[1:])
+        options = _parser().parse_args(arguments)
+        return getattr(commands, options.command)(options) or 0
     except PACBayesError as error:
         show_error(error)
         return 1
@@ -35,7 +36,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt as interruption:
         show_error(f"Interrupted. {interruption}".strip())
         return 130
-    return 0
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # The stream is looked up each time, since a progress bar replaces it while it shows.
+        print(f"warning: {record.getMessage()}", file=sys.stderr)
+
+
+def show_notices() -> None:
+    """Print the package's warnings on standard error, one line each."""
+    logger = logging.getLogger("pacbayes")
+    if not any(isinstance(handler, _Notices) for handler in logger.handlers):
+        logger.addHandler(_Notices(logging.WARNING))
+    logger.propagate = False
+
+
+def show_error(error: object) -> None:
+    print(f"error: {error}", file=sys.stderr)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -63,8 +81,7 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument(
         "input", type=Path, metavar="INPUT", help="in a format that training reads"
     )
-    predictors = ("deployed", "draw", "mean", "prior", "ensemble", "randomized")
-    predict.add_argument("--predictor", choices=predictors, default="deployed")
+    predict.add_argument("--predictor", default="deployed", help="default: the deployed network")
     predict.add_argument("--probabilities", action="store_true", help="add calibrated estimates")
     predict.add_argument("--sheet", help="a workbook's sheet; default: the one that training read")
     predict.add_argument("--encoding", help="a table's codec, if it is not Unicode: cp1251, say")

@@ -1,6 +1,7 @@
 """The commands that read a saved run, and ``study``. Each imports only what it needs."""
 
 import inspect
+import sys
 from argparse import ArgumentParser, Namespace
 from importlib import import_module
 from pathlib import Path
@@ -8,7 +9,8 @@ from pathlib import Path
 from pacbayes.support.errors import PACBayesError
 
 CONTRADICTED = 3
-"""The exit status of ``verify`` for a record that is consistent, and that the test rows refute."""
+"""The exit status for a certificate that its test rows contradict."""
+OTHER_FORMATS = (".xlsx", ".xls", ".parquet", ".json", ".tsv", ".npy", ".npz")
 
 
 def verify(options: Namespace) -> int:
@@ -45,11 +47,50 @@ def verify(options: Namespace) -> int:
     return CONTRADICTED if record.contradicted else 0
 
 
-def predict(options: Namespace) -> None:
-    from pacbayes.cli import predict as command
+def predict(options: Namespace) -> int:
+    from pacbayes.certifier.losses import predictions
+    from pacbayes.data.inputs import read_inputs
+    from pacbayes.runs.result import load
+    from pacbayes.support.devices import find_device
+    from pacbayes.support.files import csv_text, write_file
+    from pacbayes.wording.advice import class_name
+    from pacbayes.wording.sentences import statement
 
     _refuse_sweep(options.run)
-    command.predict(options)
+    if options.output and options.output.exists():
+        raise PACBayesError(f"{options.output} exists. Choose another name, or delete it first.")
+    if options.output and options.output.suffix.lower() in OTHER_FORMATS:
+        raise PACBayesError(f"The output is CSV, so name it {options.output.with_suffix('.csv')}.")
+    if options.probabilities and options.predictor != "deployed":
+        raise PACBayesError("--probabilities are calibrated for the deployed network alone.")
+    device = find_device(options.accelerator, "--accelerator")
+    result = load(options.run, options.factory)
+    inputs, names = read_inputs(
+        options.input, result.inputs, sheet=options.sheet, encoding=options.encoding
+    )
+    outputs = result.outputs(inputs, options.predictor, device=device)
+    certificate, guesses = result.certificate, predictions(outputs).numpy()
+    if certificate.risk.regression:
+        answers = list(map(str, guesses))
+    else:
+        answers = [class_name(certificate, result.inputs, label) for label in guesses.tolist()]
+    columns = {"row": names, "prediction": answers}
+    if options.predictor == "ensemble" and not certificate.risk.regression:
+        columns["agreement"] = [f"{share:.3f}" for share in outputs.amax(dim=1).tolist()]
+    if options.probabilities:
+        for label, shares in enumerate(result.probabilities(outputs).T.tolist()):
+            name = class_name(certificate, result.inputs, label)
+            columns[f"estimated_probability_{name}"] = [f"{share:.6g}" for share in shares]
+    text = csv_text(list(columns), zip(*columns.values(), strict=True))
+    if options.output:
+        write_file(options.output, text)
+    else:
+        sys.stdout.buffer.write(text.encode())  # UTF-8 like a file, so no name is altered.
+        sys.stdout.flush()
+    print(*statement(certificate, options.predictor), sep="\n", file=sys.stderr)
+    if options.probabilities:
+        print("The probabilities are estimates. No certificate covers them.", file=sys.stderr)
+    return CONTRADICTED if certificate.contradicted else 0
 
 
 def export(options: Namespace) -> None:
@@ -75,11 +116,42 @@ def report(options: Namespace) -> None:
     print(write_report(options.run))
 
 
-def compare(options: Namespace) -> None:
-    from pacbayes.cli import compare as command
+def compare(options: Namespace) -> int:
+    from pacbayes.certifier.recount import certified_split
+    from pacbayes.report.comparison import write_comparison
+    from pacbayes.report.figures import comparison_chart, save_figure
+    from pacbayes.report.report import write_report
+    from pacbayes.report.terminal import print_comparison
+    from pacbayes.runs.folder import CHART_FILE, COMPARE_FILE, REPORT_FILE
+    from pacbayes.runs.reopen import run_task
+    from pacbayes.runs.result import load
+    from pacbayes.studies.compare import estimates
+    from pacbayes.studies.compare.guarantees import guarantees
+    from pacbayes.support.runtime import Runtime
+    from pacbayes.wording.sentences import refutations, reservations
 
-    _refuse_sweep(options.run)
-    command.compare(options)
+    _refuse_sweep(folder := options.run)
+    result = load(folder, options.factory)
+    certificate = result.certificate
+    if certificate.contradicted:  # The other bounds assume the same of the rows.
+        print(*refutations(certificate), *reservations(certificate), sep="\n")
+        return CONTRADICTED
+    task = run_task(folder, options.data, options.test_data, options.unlabelled_data)
+    bound_rows = certified_split(certificate, task.train).bound_rows
+    prior, runtime = result.posterior.prior, Runtime(progress=True)
+
+    rows = guarantees(result, bound_rows) + estimates.measurements(certificate, result.metrics)
+    if options.cross_validation:
+        rows += estimates.cross_validation(prior, bound_rows, runtime)
+    if options.knn:
+        rows += estimates.nearest_neighbours(prior, bound_rows, runtime)
+    # Printed first, so that a folder that cannot be written still gives its answer.
+    print_comparison(certificate, rows)
+    write_comparison(folder, rows)
+    save_figure(comparison_chart(rows, certificate.risk), folder / CHART_FILE)
+    write_report(folder)
+    print(f"Saved {COMPARE_FILE}, {CHART_FILE} and {REPORT_FILE} in {folder}")
+    return 0
 
 
 def study(options: Namespace) -> None:

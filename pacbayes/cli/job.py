@@ -10,7 +10,7 @@ from hydra.utils import instantiate
 
 from pacbayes.api import fit
 from pacbayes.certificate.risks import as_risk
-from pacbayes.cli.overrides import one_line
+from pacbayes.cli.hydra_app import one_line
 from pacbayes.data.synthetic import MarginDistribution
 from pacbayes.models.factories import completed_model, network_factory
 from pacbayes.report.terminal import print_summary
@@ -58,7 +58,9 @@ def run_job(config: Config, folder: Path, sweep: str | None) -> None:
 
 def _for_encoder(prior: PriorSettings, model: dict[str, Any]) -> PriorSettings:
     """The settings with the statement, and of a kind that trains all that ``model`` asks for."""
-    source = model["name"] + (f" at revision {model['revision']}" if model["revision"] else "")
+    # The statement goes to dashboards, so a local model is known by its folder's name alone.
+    name = Path(model["name"]).resolve().name if Path(model["name"]).is_dir() else model["name"]
+    source = name + (f" at revision {model['revision']}" if model["revision"] else "")
     statement = f"{prior.statement or 'The encoder never saw these rows.'} It is {source}."
     tuned = model["tune"] in ("lora", "all")
     if tuned and not prior.learnt:

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from pacbayes.cli.console import show_notices
+from pacbayes.cli import show_notices
 from pacbayes.runs.config import Config
 from pacbayes.support.errors import PACBayesError
 

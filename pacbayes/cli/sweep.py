@@ -1,50 +1,56 @@
-"""A sweep: read its declaration, run its jobs through any launcher, and rank them."""
+"""Hydra's sweepers: reading the search that a command declares, and running its jobs."""
 
 import itertools
 import json
 import logging
 import os
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Override, ValueType
 from hydra.errors import HydraException
 from omegaconf import DictConfig
 
 from pacbayes.certificate import Certificate
 from pacbayes.certificate.digests import digest
-from pacbayes.cli.console import show_error, show_notices
-from pacbayes.cli.hydra_app import HydraApp, as_dict, job_section
-from pacbayes.cli.overrides import assignment, for_plugins, one_line
+from pacbayes.cli import show_error, show_notices
+from pacbayes.cli.hydra_app import (
+    HydraApp,
+    as_dict,
+    assignment,
+    chosen_keys,
+    for_plugins,
+    job_section,
+    one_line,
+)
 from pacbayes.cli.ranks import launch
-from pacbayes.runs.config import checked, shaping_settings, with_former_defaults
-from pacbayes.runs.folder import LEADERBOARD_FILE, PRIORS, SWEEP_FILE, changed_settings, is_finished
+from pacbayes.runs.folder import LEADERBOARD_FILE, is_finished
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.files import write_file
-from pacbayes.sweeps.counting import Axis, count_search
+from pacbayes.sweeps.counting import Axis, Search
 from pacbayes.sweeps.folder import (
-    SweepRecord,
+    STUDY_FILE,
+    RunningSweep,
     claimed_sweep,
     job_folders,
+    open_study,
     read_sweep,
     record_job,
 )
 
 log = logging.getLogger(__name__)
 
-# A search hears of each bound as a share of the largest loss, and this of a failed trial: NaN or an
-# exception would end it, and teach it nothing.
+# Optuna is told each bound as a share of the largest loss, and this for a trial without one: NaN or
+# an exception would end the search.
 WORST_BOUND = 1.0
-Amendment = Callable[[dict[str, Any]], dict[str, Any]]
 
 
-def run_sweep(app: HydraApp, overrides: Sequence[str]) -> None:
-    """Succeeds if a best run can be named, even though other jobs failed."""
+def run_sweep(app: HydraApp, overrides: Sequence[str]) -> bool:
+    """Whether a job is contradicted. Otherwise it succeeds if a best run can be named."""
     from pacbayes.report.report import write_report
     from pacbayes.report.terminal import leaderboard_csv, print_leaderboard
 
@@ -57,31 +63,24 @@ def run_sweep(app: HydraApp, overrides: Sequence[str]) -> None:
     if "hydra.run.dir" in given and "hydra.sweep.dir" not in given:
         log.warning("A sweep ignores hydra.run.dir. Its folder is hydra.sweep.dir.")
     master = app.compose(overrides)
-    record, folder = declared_sweep(app, master), Path(master.hydra.sweep.dir).resolve()
-    amend: Amendment = dict
-    if (folder / SWEEP_FILE).exists() and (
-        begun := declared_sweep(app, master, with_former_defaults)
-    ).is_in(folder):
-        record, amend = begun, with_former_defaults
+    search, folder = declared_search(app, master), Path(master.hydra.sweep.dir).resolve()
+    priors, runs = search.counts
     overrides = [
         *overrides,
         assignment("hydra.sweep.dir", for_plugins(folder)),
         "hydra.mode=MULTIRUN",
     ]
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    with claimed_sweep(folder, record):
+    with claimed_sweep(folder, search) as running:
         started = 0
-        if _is_adaptive(master):
-            from pacbayes.cli import optuna_study
-
+        if search.adaptive_trials:
             started = len(job_folders(folder))
-            overrides += optuna_study.open_study(master.hydra.sweeper, folder, started=started)
-            overrides += optuna_study.remaining_trials(master.hydra.sweeper, started=started)
-        print(f"This sweep pays for {record.priors_tried} prior(s), {record.runs_tried} run(s).")
+            overrides += _study_overrides(master.hydra.sweeper, folder, started=started)
+        print(f"This sweep shares its confidence among {priors} prior(s) and {runs} run(s).")
         resume = f"To resume, repeat the command with hydra.sweep.dir={folder}"
         try:
-            if started < record.runs_tried:
-                app.run(partial(_job, record, folder, amend), overrides)
+            if started < runs:
+                app.run(partial(_job, running), overrides)
         except KeyboardInterrupt:
             raise KeyboardInterrupt(resume) from None
         except HydraException:
@@ -92,24 +91,20 @@ def run_sweep(app: HydraApp, overrides: Sequence[str]) -> None:
         write_file(folder / LEADERBOARD_FILE, leaderboard_csv(sweep))
         write_report(folder)
         print_leaderboard(sweep)
-        if len(sweep.jobs) < record.runs_tried and not _is_adaptive(master):
+        if len(sweep.jobs) < runs and not search.adaptive_trials:
             raise PACBayesError(
-                f"Only {len(sweep.jobs)} of the {record.runs_tried} jobs could use their folders. "
-                "Mend the errors above, and repeat the command."
+                f"Only {len(sweep.jobs)} of the {runs} jobs could use their folders. "
+                "Fix the errors above, and repeat the command."
             )
+    return bool(sweep.contradicted)
 
 
-def declared_sweep(app: HydraApp, master: DictConfig, amend: Amendment = dict) -> SweepRecord:
-    """Count the sweep that ``master`` declares, on the command line or in any config file."""
+def declared_search(app: HydraApp, master: DictConfig) -> Search:
+    """The sweep that ``master`` declares, on the command line or in any config file."""
     sweeper, lines = master.hydra.sweeper, as_dict(master.hydra.overrides, resolve=False)
     params = [f"{key}={value}" for key, value in (sweeper.params or {}).items()]
     parsed = OverridesParser.create(app.loader).parse_overrides([*params, *lines["task"]])
-    adaptive, values_of = _is_adaptive(master), _listed_values
-    if adaptive:
-        from pacbayes.cli import optuna_study
-
-        optuna_study.check(sweeper)
-        values_of = optuna_study.grid
+    adaptive = _is_adaptive(sweeper)
 
     axes, choices = [], [[line] for line in lines["hydra"]]
     # As in the sweepers, the last mention of a key is the one that counts.
@@ -119,35 +114,43 @@ def declared_sweep(app: HydraApp, master: DictConfig, amend: Amendment = dict) -
             choices.append([written])
             continue
         is_group = bool(app.loader.get_group_options(override.key_or_group))
-        values = values_of(override)
+        values = _optuna_values(override) if adaptive else _listed_values(override)
         axes.append(Axis(key=_key(override), written=written, values=values, is_group=is_group))
         if is_group:
             choices.append([f"{element}={value}" for value in override.sweep_string_iterator()])
-    variants = [amend(as_dict(app.compose(c), resolve=False)) for c in itertools.product(*choices)]
+    commands = list(itertools.product(*choices))
+    variants = [as_dict(app.compose(command), resolve=False) for command in commands]
     for variant in variants:
         del variant["hydra"]
-
-    priors, runs = count_search(
-        axes, variants, adaptive_trials=sweeper.n_trials if adaptive else None
-    )
-    settings = repr([shaping_settings(variant) for variant in variants])
-    return SweepRecord(
-        keys=list(dict.fromkeys(axis.key for axis in axes)),
-        priors_tried=priors,
-        runs_tried=runs,
-        declaration=digest(settings, [axis.written for axis in axes], adaptive),
-    )
+    chosen = list(map(chosen_keys, variants, commands))
+    return Search(axes, variants, chosen, sweeper.n_trials if adaptive else None)
 
 
-def _is_adaptive(master: DictConfig) -> bool:
-    """Whether the sweeper is Optuna's, rather than Hydra's grid. Any other is refused."""
-    sweeper = master.hydra.sweeper._target_.rpartition(".")[2]
-    if sweeper not in ("BasicSweeper", "OptunaSweeper"):
+def _is_adaptive(sweeper: DictConfig) -> bool:
+    """Whether the sweeper is Optuna's, not Hydra's grid. What cannot be counted is refused."""
+    name = sweeper._target_.rpartition(".")[2]
+    if name == "BasicSweeper":
+        return False
+    if name != "OptunaSweeper":
         raise PACBayesError(
-            f"The priors that {sweeper} tries cannot be counted beforehand, so its best bound "
+            f"The priors that {name} tries cannot be counted beforehand, so its best bound "
             "would not hold. Use a plain -m sweep or sweep=optuna."
         )
-    return sweeper == "OptunaSweeper"
+    for key in ("search_space", "custom_search_space"):
+        if sweeper[key]:
+            raise PACBayesError(
+                f"The priors in hydra.sweeper.{key} cannot be counted beforehand. Declare the "
+                "search on the command line or in hydra.sweeper.params."
+            )
+    if (direction := getattr(sweeper.direction, "name", sweeper.direction)) != "minimize":
+        raise PACBayesError(
+            f"hydra.sweeper.direction={direction} is not allowed: the search minimises one "
+            "number, the bound. Leave it out."
+        )
+    for key in ("n_trials", "n_jobs"):
+        if sweeper[key] < 1:
+            raise PACBayesError(f"hydra.sweeper.{key}={sweeper[key]} must be at least 1.")
+    return True
 
 
 def _listed_values(axis: Override) -> Sequence[object] | None:
@@ -157,28 +160,67 @@ def _listed_values(axis: Override) -> Sequence[object] | None:
     return values
 
 
+def _optuna_values(axis: Override) -> Sequence[object] | None:
+    """The values that Optuna can give, or None for a continuum. Its range includes the end."""
+    from hydra_plugins.hydra_optuna_sweeper._impl import create_optuna_distribution_from_override
+    from optuna import distributions
+
+    if axis.value_type == ValueType.GLOB_CHOICE_SWEEP:
+        raise PACBayesError(f"Optuna cannot read {axis.input_line}. List the values.")
+    try:
+        # Private, but the count must be of what the sweeper really does.
+        space = create_optuna_distribution_from_override(axis)
+    except (ValueError, AssertionError) as error:
+        raise PACBayesError(f"Optuna cannot read {axis.input_line}: {error}") from error
+    if isinstance(space, distributions.CategoricalDistribution):
+        return space.choices
+    if isinstance(space, distributions.DiscreteUniformDistribution):
+        return range(round((space.high - space.low) / space.q) + 1)
+    return range(space.low, space.high + 1, space.step) if hasattr(space, "step") else None
+
+
+def _study_overrides(sweeper: DictConfig, folder: Path, *, started: int) -> list[str]:
+    """Overrides that select the sweep's study, and run its remaining trials in new folders."""
+    storage = sweeper.storage or f"sqlite:///{for_plugins(folder / STUDY_FILE)}"
+    name = sweeper.study_name or f"pacbayes-{digest(str(folder))[:8]}"
+    open_study(folder, storage, name)
+    overrides = [
+        assignment("hydra.sweeper.study_name", name),
+        f"hydra.sweeper.n_trials={sweeper.n_trials - started}",
+    ]
+    if not sweeper.storage:
+        overrides.append(assignment("hydra.sweeper.storage", storage))
+    if started:
+        overrides.append(assignment("hydra.sweep.subdir", f"{started}+${{hydra.job.num}}"))
+    if "seed" in sweeper.sampler:
+        # A resumed search with the same seed would propose its first trials again.
+        overrides.append(f"hydra.sweeper.sampler.seed={(sweeper.sampler.seed or 0) + started}")
+    return overrides
+
+
 def _key(override: Override) -> str:
     return override.get_key_element().lstrip("+~")
 
 
-def _job(record: SweepRecord, sweep: Path, amend: Amendment, composed: DictConfig) -> float:
+def _job(sweep: RunningSweep, composed: DictConfig) -> float:
     """Run one job, perhaps on another machine, and return its bound."""
     show_notices()
     folder = Path(job_section("runtime")["output_dir"])
-    overrides = OverridesParser.create().parse_overrides(job_section("overrides")["task"])
+    command = job_section("overrides")["task"]
+    overrides = OverridesParser.create().parse_overrides(command)
     given = {_key(override): override.value() for override in overrides}
     # JSON has no NaN or infinity, so they are kept as text.
-    settings = json.loads(json.dumps({key: given[key] for key in record.keys}), parse_constant=str)
+    swept = json.dumps({key: given[key] for key in sweep.search.keys})
+    settings = json.loads(swept, parse_constant=str)
     try:
         record_job(folder, settings, "It did not finish.")
-        values = amend(as_dict(composed, resolve=True))
-        values["prior_cache"] = values.get("prior_cache") or str(sweep / PRIORS)
-        config = record.charged(checked(values))
-        if not is_finished(folder) or changed_settings(folder, config.model_dump()):
-            launch(config, folder, sweep=f"{sweep.name}-{digest(str(sweep))[:6]}")
+        values = as_dict(composed, resolve=True)
+        config = sweep.job_config(folder, values, chosen_keys(values, command))
+        if not is_finished(folder):
+            launch(config, folder, sweep=f"{sweep.folder.name}-{digest(str(sweep.folder))[:6]}")
         record_job(folder, settings, None)
-        certificate = Certificate.read(folder)
-        return certificate.bound / certificate.risk.ceiling
+        c = Certificate.read(folder)
+        return WORST_BOUND if c.contradicted else c.bound / c.risk.ceiling
     except (Exception, SystemExit) as error:  # A user's model may raise anything.
         failure = str(error)
         if not isinstance(error, PACBayesError):

@@ -12,18 +12,28 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
+from pacbayes.certificate import Certificate
 from pacbayes.certificate.budget import check_declared
-from pacbayes.cli.console import show_notices
-from pacbayes.cli.hydra_app import HydraApp, as_dict, job_section
-from pacbayes.cli.overrides import CONF, as_overrides, one_line
+from pacbayes.cli import show_notices
+from pacbayes.cli.commands import CONTRADICTED
+from pacbayes.cli.hydra_app import (
+    CONF,
+    HydraApp,
+    as_dict,
+    as_overrides,
+    chosen_keys,
+    job_section,
+    one_line,
+)
 from pacbayes.cli.ranks import launch
 from pacbayes.cli.sweep import run_sweep
-from pacbayes.runs.config import Config, checked
-from pacbayes.runs.folder import as_begun
+from pacbayes.runs.config import checked
+from pacbayes.runs.folder import is_finished, is_resumable, stored_settings
 from pacbayes.support.errors import PACBayesError
 
 
-def train(arguments: Sequence[str]) -> None:
+def train(arguments: Sequence[str]) -> int:
+    """Run one job or a sweep, and return the exit status."""
     flags, rest = _parser().parse_known_args(list(map(_without_dashes, arguments)))
     if flags.experimental_rerun:
         raise PACBayesError("--experimental-rerun is not supported. Repeat the run's command.")
@@ -34,14 +44,15 @@ def train(arguments: Sequence[str]) -> None:
         if flags.cfg or any(argument.startswith("-") for argument in rest):
             # Hydra's other flags print something, and run nothing.
             app.run(print, [*overrides, "--cfg", flags.cfg] if flags.cfg else overrides)
-            return
+            return 0
         # A recipe's own counts are of its author's search, so only the command line declares.
         given = " ".join(rest)
         check_declared(priors_tried="priors_tried" in given, runs_tried="runs_tried" in given)
         if flags.multirun or app.compose(overrides).hydra.mode == RunMode.MULTIRUN:
-            run_sweep(app, as_overrides(rest, sweeping=True))
+            contradicted = run_sweep(app, as_overrides(rest, sweeping=True))
         else:
-            _run_once(app, overrides)
+            contradicted = _run_once(app, overrides)
+        return CONTRADICTED if contradicted else 0
     except (HydraException, OmegaConfBaseException) as error:
         raise PACBayesError(one_line(error)) from error
     finally:
@@ -68,15 +79,22 @@ def _parser() -> ArgumentParser:
     return parser
 
 
-def _run_once(app: HydraApp, overrides: Sequence[str]) -> None:
+def _run_once(app: HydraApp, overrides: Sequence[str]) -> bool:
+    """Whether the run's certificate is contradicted."""
     errors: list[Exception] = []
+    folders: list[Path] = []
 
     def job(composed: DictConfig) -> None:
         show_notices()
         folder = Path(job_section("runtime")["output_dir"])
+        folders.append(folder)
         try:
-            config = checked(as_dict(composed, resolve=True))
-            launch(Config(**as_begun(folder, config.model_dump())), folder)
+            values = as_dict(composed, resolve=True)
+            config = checked(values)
+            if is_resumable(folder):
+                chosen = chosen_keys(values, overrides)
+                config = checked(stored_settings(folder, config.model_dump(), chosen))
+            launch(config, folder)
         except KeyboardInterrupt:
             resume = f"To resume, repeat the command with hydra.run.dir={folder}"
             raise KeyboardInterrupt(resume) from None
@@ -89,3 +107,5 @@ def _run_once(app: HydraApp, overrides: Sequence[str]) -> None:
     app.run(job, overrides)
     if errors:
         raise errors[0]
+    # Under torchrun, a rank other than the first has no certificate to read.
+    return is_finished(folders[0]) and Certificate.read(folders[0]).contradicted

@@ -8,9 +8,8 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from pacbayes.certificate import verify
-from pacbayes.report import charts
+from pacbayes.report import figures
 from pacbayes.report.comparison import read_comparison
-from pacbayes.report.figures import svg_text
 from pacbayes.runs.folder import REPORT_FILE, SWEEP_FILE
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.files import read_json, write_file
@@ -34,7 +33,7 @@ def _run(folder: Path) -> dict[str, Any]:
     verification = verify(folder)
     certificate = verification.certificate
     metrics, inputs = _optional(folder / "metrics.json"), _optional(folder / "inputs.json")
-    comparison, risk = read_comparison(folder), certificate.risk
+    risk, comparison = certificate.risk, [] if certificate.contradicted else read_comparison(folder)
     return {
         "c": certificate,
         "verification": verification,
@@ -44,11 +43,11 @@ def _run(folder: Path) -> dict[str, Any]:
         "constant": baseline(metrics),
         "comparison": comparison,
         "charts": {
-            "bound": charts.bound_chart(certificate, metrics),
-            "comparison": charts.comparison_chart(comparison, risk) if comparison else None,
-            "curves": charts.curves_chart(metrics.get("curves", ())),
-            "layers": charts.layers_chart(metrics.get("kl_by_tensor", {})),
-            "flatness": charts.flatness_chart(metrics.get("flatness", {}), risk),
+            "bound": figures.bound_chart(certificate, metrics),
+            "comparison": figures.comparison_chart(comparison, risk) if comparison else None,
+            "curves": figures.curves_chart(metrics.get("curves", ())),
+            "layers": figures.layers_chart(metrics.get("kl_by_tensor", {})),
+            "flatness": figures.flatness_chart(metrics.get("flatness", {}), risk),
         },
     }
 
@@ -62,13 +61,13 @@ def _sweep(folder: Path) -> dict[str, Any]:
     ]
     sweep = replace(sweep, jobs=tuple(jobs))
     finished = [(job, job.certificate) for job in jobs if job.certificate]
-    figures = {}
-    for key in sweep.keys if finished else ():
+    charts = {}
+    for key in sweep.keys if finished and not sweep.contradicted else ():
         points = [
-            charts.Point(job.settings.get(key), c.bound, c.deployed.bound, job.test_error)
+            figures.Point(job.settings.get(key), c.bound, c.deployed.bound, job.test_error)
             for job, c in finished
         ]
-        figures[key] = charts.setting_chart(key, points, finished[0][1].risk)
+        charts[key] = figures.setting_chart(key, points, finished[0][1].risk)
     try:
         best, refusal = sweep.best(), None
     except PACBayesError as error:
@@ -78,7 +77,7 @@ def _sweep(folder: Path) -> dict[str, Any]:
         "best": best,
         "refusal": refusal,
         "name": lambda job: job.folder.relative_to(folder).as_posix(),
-        "charts": figures,
+        "charts": charts,
     }
 
 
@@ -101,7 +100,7 @@ def _render(template: str, context: dict[str, Any]) -> str:
         "certified": sentences.certified,
         "measured": sentences.measured,
         "grouped": "{:,}".format,
-        "svg": svg_text,
+        "svg": figures.svg_text,
         "shell": shlex.quote,
     }
     environment.globals |= {"sentences": sentences, "advice": advice}

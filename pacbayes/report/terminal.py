@@ -1,13 +1,26 @@
-"""A run's summary and a sweep's leaderboard, in the terminal."""
+"""A run's summary, its comparison and a sweep's leaderboard, in the terminal."""
+
+from collections.abc import Sequence
 
 from rich.console import Console
 from rich.table import Column, Table
 
 from pacbayes.certificate import Certificate
+from pacbayes.report.comparison import ComparisonRow
+from pacbayes.support.errors import PACBayesError
 from pacbayes.support.files import csv_text
 from pacbayes.sweeps.folder import Sweep
 from pacbayes.wording.advice import advice
-from pacbayes.wording.sentences import certified, measured, statement
+from pacbayes.wording.sentences import (
+    certified,
+    confidence,
+    measured,
+    refutations,
+    reservations,
+    risk_name,
+    statement,
+    units,
+)
 from pacbayes.wording.summary import paid_for
 
 
@@ -30,13 +43,30 @@ def print_summary(summary: str, certificate: Certificate) -> None:
     out.print(rest, soft_wrap=True)
 
 
+def print_comparison(c: Certificate, rows: Sequence[ComparisonRow]) -> None:
+    lines = table("method", "predictor", risk_name(c.risk), "status", "note")
+    for row in rows:
+        lines.add_row(row.method, row.predictor, row.printed(c.risk), row.status, row.note)
+    closing = (
+        f"\nEach bound is from the same {c.n:,} {units(c)}, and holds by itself with "
+        f"{confidence(c.delta)} confidence. Estimates guarantee nothing."
+    )
+    for part in (lines, closing, *reservations(c)):
+        console().print(part)
+
+
 def leaderboard_csv(sweep: Sweep) -> str:
     fields = ("bound", "delta", "empirical_risk", "kl", "n", "priors_tried", "runs_tried")
     rows = []
     for job in sweep.jobs:
         c, settings = job.certificate, [job.settings.get(key) for key in sweep.keys]
-        numbers = [c and getattr(c, field) for field in fields]
-        deployed = (c.deployed.bound, c.deployed.file, _caveats(c)) if c else (None, None, None)
+        valid = None if c is None or c.contradicted else c
+        numbers = [valid and getattr(valid, field) for field in fields]
+        deployed = (
+            valid and valid.deployed.bound,
+            valid and valid.deployed.file,
+            c and _caveats(c),
+        )
         rows.append((job.folder.name, *settings, *numbers, job.test_error, job.failure, *deployed))
     last = ("test_error", "failure", "deployed_bound", "deployed_file", "caveats")
     return csv_text(("job", *sweep.keys, *fields, *last), rows)
@@ -47,7 +77,7 @@ def _caveats(certificate: Certificate) -> str:
 
 
 def print_leaderboard(sweep: Sweep) -> None:
-    """List every job, then name the best one, or raise the reason why there is none."""
+    """List every job, then name the best one. With none, only a contradiction is no error."""
     out = console()
     columns = ("randomised", "deployed", "empirical risk", "KL", "test error", "")
     rows = table("job", *sweep.keys, *columns)
@@ -55,6 +85,7 @@ def print_leaderboard(sweep: Sweep) -> None:
         cells = ["failed"]
         if c := job.certificate:
             bounds = [certified(bound, c.risk) for bound in (c.bound, c.deployed.bound)]
+            bounds = ["none", "none"] if c.contradicted else bounds
             tested = "" if job.test_error is None else measured(job.test_error, c.risk)
             risk = measured(c.empirical_risk, c.risk)
             cells = [*bounds, risk, f"{c.kl:,.2f}", tested, _caveats(c)]
@@ -63,9 +94,15 @@ def print_leaderboard(sweep: Sweep) -> None:
     for job in sweep.jobs:
         if job.failure:
             out.print(f"Job {job.folder.name} failed: {job.failure}", soft_wrap=True)
-    best = sweep.best()
+    try:
+        best = sweep.best()
+    except PACBayesError as refusal:
+        if not sweep.contradicted:
+            raise
+        out.print(*refutations(sweep.contradicted[0]), refusal, sep="\n", style="bold red")
+        return
     c = best.certificate
     assert c is not None
-    out.print("\n".join(statement(c)), style="bold red" if c.contradicted else "bold")
+    out.print("\n".join(statement(c)), style="bold")
     out.print(*advice(c, best.metrics, best.inputs), paid_for(c), sep="\n")
     out.print(f"Best run: {best.folder}", soft_wrap=True)

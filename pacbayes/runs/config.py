@@ -17,11 +17,16 @@ if TYPE_CHECKING:
     from pacbayes.data.task import Task
     from pacbayes.runs.split_task import SplitTask
 
-PATH_KEYS = {
-    "data": ("root", "path", "test_path", "unlabelled_path"),
-    "model": ("weights",),
-    "posterior": ("start",),
-}
+FORMAT = 3
+"""The certificate format of the runs that this version begins."""
+GROUPS = ("data", "model", "prior", "augment", "posterior", "certificate", "trainer", "risk")
+INPUT_PATHS = (
+    *("data.root", "data.path", "data.test_path", "data.unlabelled_path"),
+    *("model.weights", "posterior.start"),
+)
+PATHS = (*INPUT_PATHS, "prior_cache")
+FREE = ("logger", "tags", "prior_cache")
+"""Settings that change no result, so a resumed run may have others."""
 PLUGS = ("objective", "optimizer", "scheduler", "learner", "callbacks")
 Group = dict[str, Any]
 
@@ -106,59 +111,78 @@ class Config(Settings):
 
 def checked(config: Mapping[str, Any]) -> Config:
     """The config with absolute paths, so that it means the same from any folder."""
-    values = Config(**config).model_dump()
-    for group, keys in PATH_KEYS.items():
-        for key in keys:
-            if (given := values[group].get(key)) is None:
-                continue
-            path = Path(str(given)).expanduser().absolute()
-            if key != "root" and not path.exists():  # What a root lacks is downloaded.
-                raise PACBayesError(
-                    f"{group}.{key}={given} does not exist. It was sought at {path}."
-                )
-            values[group][key] = str(path)
-    return Config(**values)
+    values = dotted(Config(**config).model_dump())
+    for key in INPUT_PATHS:
+        if (given := values.get(key)) is None:
+            continue
+        path = Path(str(given)).expanduser().absolute()
+        if key != "data.root" and not path.exists():  # What a root lacks is downloaded.
+            raise PACBayesError(f"{key}={given} does not exist. It was sought at {path}.")
+        values[key] = str(path.resolve() if ".." in path.parts else path)
+    return Config(**nested(values))
+
+
+def migrated_config(config: dict[str, Any]) -> dict[str, Any]:
+    """A config stored before format 3, written so that it means today what it meant then.
+
+    One without ``data`` is of ``fit(folder=...)``.
+    """
+    return {"risk": {"name": "error"}} | config  # Format 1 had no other risk.
+
+
+def dotted(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings under keys such as ``seed`` and ``prior.lr``, which are at most two deep."""
+    flat = {}
+    for key, value in config.items():
+        is_group = key in GROUPS and isinstance(value, Mapping) and value
+        flat |= {f"{key}.{k}": v for k, v in value.items()} if is_group else {key: value}
+    return flat
+
+
+def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """The inverse of ``dotted``."""
+    config: dict[str, Any] = {}
+    for key, value in flat.items():
+        group, dot, name = key.partition(".")
+        config[group] = {**config.get(group, {}), name: value} if dot else value
+    return config
+
+
+def differences(stored: Mapping[str, Any], config: Mapping[str, Any]) -> list[str]:
+    """The keys in which two configs describe different jobs. An absent key counts as unset."""
+    was, now = dotted(stored), dotted(config)
+
+    def same(key: str, old: Any, new: Any) -> bool:
+        if key in INPUT_PATHS and old and new:
+            old, new = Path(str(old)), Path(str(new)).expanduser()
+            moved = not old.exists() and old.name == new.name
+            return moved or old.resolve() == new.resolve()
+        return old == new or all(value in (None, {}, []) for value in (old, new))
+
+    return [k for k in now | was if k not in FREE and not same(k, was.get(k), now.get(k))]
+
+
+def keys_with_code(config: Mapping[str, Any]) -> set[str]:
+    """The keys whose values are imported, or are passed to what is imported."""
+    return {
+        key
+        for key, value in dotted(config).items()
+        if key.rpartition(".")[2] in (*PLUGS, "factory", "args") and _names_code(value)
+    }
 
 
 def _names_code(value: object) -> bool:
     return isinstance(value, dict) or (isinstance(value, str) and bool({".", ":"} & set(value)))
 
 
-# A sweep's folder holds a digest of its config, in which format 1 had these keys even when unset.
-UNSET_IN_FORMAT_1 = """
-    args batch_size classes complexity_floor day_first decimal drop encoding epochs factory fraction
-    gamma gaussian header kinds label lr path prior_cache relative_std root runs_tried sampling
-    sheet size slack statement std surrogate test_path theorem trials unlabelled_path
-    validation_fraction weights
-"""
-FORMER_DEFAULTS: dict[str, dict[str, float]] = {
-    "model": {"width": 600, "depth": 3, "dropout": 0},
-    "prior": {"epochs": 20, "label_smoothing": 0.1},
-}
-
-
-def shaping_settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    """``config`` less its dashboard, and less the keys added since format 1 that are unset."""
-
-    def without_unset(group: Mapping[str, Any]) -> dict[str, Any]:
-        kept = UNSET_IN_FORMAT_1.split()
-        given = {k: v for k, v in group.items() if (k, v) != ("family", "gaussian")}
-        return {k: v for k, v in given.items() if k in kept or v not in (None, {}, [])}
-
-    return {
-        key: without_unset(value) if isinstance(value, Mapping) else value
-        for key, value in without_unset(config).items()
-        if key not in ("logger", "tags") and (key, value) != ("risk", {"name": "error"})
-    }
-
-
-def with_former_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
-    """``config`` as format 1 composed the same command."""
-    former = {**config, "split_seed": config.get("split_seed") or 0}
-    for group, defaults in FORMER_DEFAULTS.items():
-        values = config[group]
-        former[group] = {k: defaults.get(k) if v is None else v for k, v in values.items()}
-    return former
+def with_paths(node: Any, change: Callable[[str], Any], key: str = "") -> Any:
+    """A config with ``change`` applied to each text that may be a path. A class's name is not."""
+    if isinstance(node, Mapping):
+        return {k: with_paths(v, change, f"{key}.{k}" if key else k) for k, v in node.items()}
+    if isinstance(node, list):
+        return [with_paths(item, change, key) for item in node]
+    is_name = key.startswith(("data.", "risk.")) and key not in PATHS
+    return change(node) if isinstance(node, str) and not is_name else node
 
 
 def described(value: object) -> Any:

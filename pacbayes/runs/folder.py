@@ -1,10 +1,12 @@
-"""A run's folder: its files, and taking charge of it for a new or a resumed run."""
+"""A run's folder: its files, its stored config, and holding it for a new or a resumed run."""
 
 import logging
+import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,17 @@ from filelock import FileLock, Timeout
 
 from pacbayes.certificate.record import CERTIFICATE_FILE, EXPORTS
 from pacbayes.certificate.weights import WEIGHT_FILES
-from pacbayes.runs.config import shaping_settings, with_former_defaults
+from pacbayes.runs.config import (
+    FORMAT,
+    FREE,
+    INPUT_PATHS,
+    differences,
+    dotted,
+    keys_with_code,
+    migrated_config,
+    nested,
+    with_paths,
+)
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.files import check_absent, read_file, read_json, write_file
 
@@ -27,16 +39,18 @@ COMPARE_FILE, CHART_FILE = "compare.csv", "compare.png"
 SWEEP_FILE, JOB_FILE, LEADERBOARD_FILE = "sweep.json", "job.json", "leaderboard.csv"
 PRIORS = "priors"
 
-
-log = logging.getLogger(__name__)
-
 # It is deleted whole, so it must not have a name that a user's own folder may have.
 CHECKPOINTS = "pacbayes-checkpoints"
-# An empty file for each name that the unfinished run has taken, and so may overwrite or remove.
-RESERVED = f"{CHECKPOINTS}/reserved"
-RESULTS = (*SAVED_FILES, REPORT_FILE, SUMMARY_FILE)
+# Results are written to the first, which is renamed to the second once all of them are there.
+STAGING, STAGED = f"{CHECKPOINTS}/staging", f"{CHECKPOINTS}/staged"
+RESULTS = (*SAVED_FILES, REPORT_FILE)
 CURVES = {"csv": CURVES_FILE, "tensorboard": TENSORBOARD}
 HEADER = "# The resolved config of a pacbayes run.\n"
+HERE = "$RUN/"
+"""In ``config.yaml``, the start of a path that is relative to the run's folder."""
+MOVE_IT = "Move that away, and repeat the command to resume."
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -64,10 +78,31 @@ def read_config(folder: Path) -> dict[str, Any] | None:
     if not path.exists():
         return None
     text = read_file(path).decode(errors="replace").replace("\r\n", "\n")
+
+    def absolute(value: str) -> str:
+        relative = value.removeprefix(HERE)
+        return value if relative == value else os.path.normpath(folder.resolve() / relative)
+
     with suppress(yaml.YAMLError):
         if text.startswith(HEADER) and isinstance(config := yaml.safe_load(text), dict):
-            return config
+            if config.pop("format", None) is None:
+                return migrated_config(config)
+            return with_paths(config, absolute)
     raise PACBayesError(f"{path} is damaged, or is not the config of a pacbayes run.")
+
+
+def _write_config(folder: Path, config: Mapping[str, Any]) -> None:
+    """Paths are made relative, since the folder may be handed to others."""
+
+    def relative(value: str) -> str:
+        with suppress(ValueError):  # On Windows, a path on another drive has no relative form.
+            if Path(value).is_absolute() and value == os.path.normpath(value):
+                return HERE + Path(os.path.relpath(value, folder.resolve())).as_posix()
+        return value
+
+    stored = {"format": FORMAT, **with_paths(config, relative)}
+    text = yaml.safe_dump(stored, sort_keys=False, allow_unicode=True)
+    write_file(folder / CONFIG_FILE, HEADER + text)
 
 
 def read_metrics(folder: Path) -> dict[str, Any]:
@@ -85,24 +120,51 @@ def is_finished(folder: Path) -> bool:
     return (folder / CERTIFICATE_FILE).exists() and not (folder / CHECKPOINTS).exists()
 
 
-def changed_settings(folder: Path, config: Mapping[str, Any]) -> list[str]:
-    """The groups in which ``config`` differs from the folder's, of those that shape a result."""
-    earlier, now = shaping_settings(read_config(folder) or {}), shaping_settings(config)
-    return [
-        key for key in now | earlier if key != "prior_cache" and earlier.get(key) != now.get(key)
-    ]
+def is_resumable(folder: Path) -> bool:
+    """Whether ``folder`` holds an unfinished run that has got far enough to keep its settings."""
+    checkpoints = any((folder / CHECKPOINTS).glob("[!.]*.ckpt"))
+    return checkpoints and (folder / CONFIG_FILE).exists()
 
 
-def as_begun(folder: Path, config: Mapping[str, Any]) -> Mapping[str, Any]:
-    """``config``, with the former defaults if the unfinished run in ``folder`` has those."""
-    if not _has_checkpoints(folder):
-        return config
-    readings = (config, with_former_defaults(config))
-    return min(readings, key=lambda reading: len(changed_settings(folder, reading)))
+def conflicts(folder: Path, config: Mapping[str, Any], chosen: Collection[str]) -> list[str]:
+    """The keys among ``chosen`` that ``config`` sets otherwise than the run in ``folder`` did.
+
+    Code always counts as chosen, so a stored config imports nothing that the user did not name.
+    """
+    stored = read_config(folder) or {}
+    # A command that is as old as the run may spell a setting in the old way.
+    migrated = migrated_config(deepcopy(dict(config)))
+    compared = {*chosen, *keys_with_code(stored)} & set(differences(stored, migrated))
+    return [key for key in differences(stored, config) if key in compared]
 
 
-def _has_checkpoints(folder: Path) -> bool:
-    return any((folder / CHECKPOINTS).glob("[!.]*.ckpt"))
+def stored_settings(
+    folder: Path, config: Mapping[str, Any], chosen: Collection[str], *, own: Collection[str] = ()
+) -> dict[str, Any]:
+    """The config with which the run in ``folder`` goes on: its own, whatever the defaults are now.
+
+    ``chosen`` holds the keys that the user set in ``config``, which must agree with the run's.
+    The keys in ``own`` keep the values of ``config``, for another job of the same sweep.
+    """
+    _refuse_other_settings(folder, [k for k in conflicts(folder, config, chosen) if k not in own])
+    own = {*own, *FREE, *set(chosen).intersection(INPUT_PATHS)}
+    stored = {k: v for k, v in dotted(read_config(folder) or {}).items() if k not in own}
+    return nested(stored | {k: v for k, v in dotted(config).items() if k in own})
+
+
+def stored_arguments(folder: str | Path, **arguments: Any) -> dict[str, Any]:
+    """Arguments of ``fit``, in which None gives way to the value of the run that is resumed."""
+    path = Path(folder).expanduser()
+    stored = (read_config(path) or {}) if is_resumable(path) else {}
+    return {name: stored.get(name) if value is None else value for name, value in arguments.items()}
+
+
+def _refuse_other_settings(folder: Path, keys: Collection[str]) -> None:
+    if groups := dict.fromkeys(key.partition(".")[0] for key in keys):
+        raise PACBayesError(
+            f"{folder} holds a run with other settings ({', '.join(groups)}), which are in its "
+            f"{CONFIG_FILE}. Repeat its command to resume it, or choose another folder."
+        )
 
 
 @contextmanager
@@ -126,72 +188,69 @@ def locked(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def claimed(run: RunFolder) -> Iterator[None]:
-    """Hold the folder for this run, which leaves a certificate or checkpoints, never both."""
+    """Hold the folder for this run. If the block succeeds, what it saved is moved there."""
     folder = run.path
     with locked(folder):
-        _check_free(folder, run.config)
+        _recover(folder)
+        _check_free(run)
+        (folder / STAGING).mkdir(parents=True)
+        _write_config(folder, run.config)
         try:
-            _prepare(folder, run.config, CURVES.get(run.dashboard))
             yield
-        except BaseException:
-            with suppress(OSError):
-                _withdraw(folder)
-            raise
-        with suppress(OSError):  # The rename finishes the run in one step.
-            spent = (folder / CHECKPOINTS).rename(folder / f".spent-{uuid.uuid4().hex[:8]}")
-            shutil.rmtree(spent, ignore_errors=True)
+            summary = [SUMMARY_FILE] if run.dashboard == "csv" else []
+            names = [path.name for path in (folder / STAGING).iterdir()]
+            check_absent(folder, [*names, *summary], advice=MOVE_IT)
+            (folder / STAGING).rename(folder / STAGED)
+        finally:
+            shutil.rmtree(folder / STAGING, ignore_errors=True)
+        _finish(folder)
 
 
-def begin_saving(run: RunFolder) -> None:
-    """Take the results' names in a claimed folder, unless someone has used one meanwhile."""
-    _reserve(run.path, [name for name in RESULTS if run.dashboard == "csv" or name != SUMMARY_FILE])
+def begin_saving(run: RunFolder) -> Path:
+    """Where a run that holds its folder writes its results."""
+    return run.path / STAGING
 
 
-def _reserve(folder: Path, names: Sequence[str]) -> None:
-    _check_not_anothers(folder, names)
-    for name in names:
-        write_file(folder / RESERVED / name, "")
+def _finish(folder: Path) -> None:
+    """Move the results into place, the certificate last, and remove the checkpoints."""
+    results = sorted((folder / STAGED).iterdir(), key=lambda path: path.name == CERTIFICATE_FILE)
+    check_absent(folder, [path.name for path in results], advice=MOVE_IT)
+    for path in results:
+        path.rename(folder / path.name)
+    with suppress(OSError):  # One rename, so that a kill cannot leave half of them.
+        spent = (folder / CHECKPOINTS).rename(folder / f".spent-{uuid.uuid4().hex[:8]}")
+        shutil.rmtree(spent, ignore_errors=True)
 
 
-def _check_not_anothers(folder: Path, names: Sequence[str]) -> None:
-    unreserved = (name for name in names if not (folder / RESERVED / name).exists())
-    check_absent(folder, unreserved, advice="Move that away, and repeat the command to resume.")
-
-
-def _check_free(folder: Path, config: Mapping[str, Any]) -> None:
-    if (folder / SWEEP_FILE).exists():
-        raise PACBayesError(f"{folder} holds a sweep. Choose another folder.")
-    changed = changed_settings(folder, config)
-    if is_finished(folder) or (changed and (folder / CERTIFICATE_FILE).exists()):
-        raise PACBayesError(f"{folder} already holds a finished run. Choose another folder.")
-    if read_config(folder) is None:
-        check_absent(folder, (*RESULTS, *CURVES.values(), COMPARE_FILE, CHART_FILE))
-    else:
-        _check_not_anothers(folder, RESULTS)
-    if _has_checkpoints(folder):
-        if changed:
-            raise PACBayesError(
-                f"{folder} holds an unfinished run with other settings ({', '.join(changed)}). "
-                "Repeat its command to resume it, or choose another folder."
-            )
-        log.warning(f"Resuming the unfinished run in {folder}.")
-
-
-def _prepare(folder: Path, config: Mapping[str, Any], curves: str | None) -> None:
-    # A process that was killed could not tidy up after itself.
-    _withdraw(folder)
+def _recover(folder: Path) -> None:
+    """Tidy up after an attempt that was stopped."""
+    if (folder / STAGED).exists():
+        _finish(folder)
+    shutil.rmtree(folder / STAGING, ignore_errors=True)
     for leftover in (*folder.glob(".partial-*"), *folder.glob(f"{CHECKPOINTS}/.partial-*")):
         leftover.unlink()
-    (folder / CHECKPOINTS).mkdir(exist_ok=True)
-    text = yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True)
-    if curves:
-        _reserve(folder, [curves])
-    write_file(folder / CONFIG_FILE, HEADER + text)
-
-
-def _withdraw(folder: Path) -> None:
-    """Remove whatever would make an unfinished run look certified."""
+    # Before format 3, a run saved in place, and listed there the files that it had begun.
     for name in RESULTS:
-        if (folder / RESERVED / name).exists():
+        if (listed := folder / CHECKPOINTS / "reserved" / name).exists():
             (folder / name).unlink(missing_ok=True)
-            (folder / RESERVED / name).unlink()
+            listed.unlink()
+
+
+def _check_free(run: RunFolder) -> None:
+    folder = run.path
+    if (folder / SWEEP_FILE).exists():
+        raise PACBayesError(f"{folder} holds a sweep. Choose another folder.")
+    if is_finished(folder):
+        raise PACBayesError(f"{folder} already holds a finished run. Choose another folder.")
+    if (stored := read_config(folder)) is None:
+        check_absent(folder, (*RESULTS, SUMMARY_FILE, *CURVES.values(), COMPARE_FILE, CHART_FILE))
+        return
+    # The curves of the earlier attempt's dashboard are its own. A run from Python has CSV files.
+    earlier = (stored.get("logger", {"kind": "csv"}) or {}).get("kind")
+    curves = [name for kind, name in CURVES.items() if kind == run.dashboard != earlier]
+    check_absent(folder, (*RESULTS, SUMMARY_FILE, *curves), advice=MOVE_IT)
+    if is_resumable(folder):
+        _refuse_other_settings(folder, differences(stored, run.config))
+        log.warning(
+            f"Resuming the unfinished run in {folder}, with the settings that it began with."
+        )

@@ -1,1 +1,1 @@
-"""Sweeps: counting what a search must pay for, and its folder."""
+"""Sweeps: counting the priors and runs that a search tries, and its folder."""

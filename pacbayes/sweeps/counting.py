@@ -1,12 +1,16 @@
-"""Sharing δ over a search: what it must pay for, and whether its best result was paid for."""
+"""Sharing δ over a search: how many priors and runs it tries, counted before it starts."""
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+from pacbayes.certificate.budget import CertificateSettings
+from pacbayes.certificate.digests import digest
 from pacbayes.certificate.record import Certificate
+from pacbayes.runs.config import FREE, dotted
 from pacbayes.support.errors import PACBayesError
 
 # Every other key counts as changing the prior, so a key added later is safe by default.
@@ -35,13 +39,63 @@ class Axis:
     is_group: bool = False
 
 
-def count_search(
-    axes: Sequence[Axis], variants: Sequence[Variant], *, adaptive_trials: int | None = None
-) -> tuple[int, int]:
-    """The priors and the runs to pay for, from a declaration alone.
+@dataclass(frozen=True)
+class Search:
+    """A sweep as its command declares it.
 
-    An adaptive search pays for every prior that it could visit, however few its trials.
+    ``chosen`` holds, for each variant, the keys that the user set. ``adaptive_trials`` is None for
+    a grid.
     """
+
+    axes: Sequence[Axis]
+    variants: Sequence[Variant]
+    chosen: Sequence[Collection[str]]
+    adaptive_trials: int | None
+
+    @cached_property
+    def counts(self) -> tuple[int, int]:
+        """The priors and the runs that it tries."""
+        return _count(self.axes, self.variants, adaptive_trials=self.adaptive_trials)
+
+    @property
+    def keys(self) -> list[str]:
+        return list(dict.fromkeys(axis.key for axis in self.axes))
+
+    @cached_property
+    def varying(self) -> set[str]:
+        """The settings that may differ between jobs."""
+        variants = [dotted(variant) for variant in self.variants]
+        swept = [f"{axis.key}." for axis in self.axes if not axis.is_group]
+        return {".".join(key.split(".")[:2]).rstrip(".") for key in swept} | {
+            key
+            for key in set().union(*variants)
+            if len(texts := {str(variant.get(key)) for variant in variants}) > 1
+            or any("${" in text for text in texts)
+            or any(axis.startswith(f"{key}.") or key.startswith(axis) for axis in swept)
+        }
+
+    @property
+    def digest(self) -> str:
+        """Of the values that it may try. It covers no default, so it outlasts a change of those."""
+        swept = [
+            sorted((k, repr(v)) for k, v in dotted(variant).items() if k in keys and k not in FREE)
+            for variant, chosen in zip(self.variants, self.chosen, strict=True)
+            if (keys := self.varying.intersection(chosen))
+        ]
+        return digest([axis.written for axis in self.axes], swept, self.adaptive_trials)
+
+    def with_counts(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        """``config`` with its own counts, of a search made before this one, times the sweep's."""
+        own = CertificateSettings(**config["certificate"]).budget
+        priors, runs = self.counts
+        total = {"priors_tried": own.priors_tried * priors, "runs_tried": own.runs_tried * runs}
+        return {**config, "certificate": {**config["certificate"], **total}}
+
+
+def _count(
+    axes: Sequence[Axis], variants: Sequence[Variant], *, adaptive_trials: int | None
+) -> tuple[int, int]:
+    """An adaptive search counts every prior that it could visit, however few its trials."""
     _check_comparable(axes, variants, adaptive=adaptive_trials is not None)
     texts = [text for _, text in _leaves(list(variants)) if isinstance(text, str)]
     texts += [axis.written for axis in axes]
@@ -66,20 +120,20 @@ def count_search(
     return max(groups, len(recipes)) * settings, runs
 
 
-def check_paid_for(certificates: Sequence[Certificate]) -> None:
+def check_counted(certificates: Sequence[Certificate]) -> None:
     """Refuse unless each certificate holds even when it is picked as the best of these."""
     if len({(c.risk.name, c.risk.ceiling) for c in certificates}) > 1:
         raise PACBayesError(
             "The sweep's jobs cap their losses differently, so no bound is the best. Set risk.cap."
         )
     priors = len({(c.digests.prior, c.digests.bound_rows, c.theorem) for c in certificates})
-    for name, found, paid in (
+    for name, found, counted in (
         ("priors", priors, min(c.priors_tried for c in certificates)),
         ("runs", len(certificates), min(c.runs_tried for c in certificates)),
     ):
-        if found > paid:
+        if found > counted:
             raise PACBayesError(
-                f"The sweep holds {found} distinct {name} but paid for {paid}, so the best "
+                f"The sweep holds {found} distinct {name} but counted {counted}, so the best "
                 "bound would not hold. Run it again in a new folder, with one prior_cache for "
                 f"all jobs, unchanged data and code, and a higher certificate.{name}_tried."
             )

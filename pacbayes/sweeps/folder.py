@@ -1,49 +1,36 @@
-"""A sweep's folder: taking charge of it, and reading its jobs back. No torch."""
+"""A sweep's folder: holding it for a new or a resumed sweep, and reading its jobs. No torch."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from pacbayes.certificate import Certificate
-from pacbayes.runs.config import Config
+from pacbayes.runs.config import FORMAT, Config, checked, dotted, nested
 from pacbayes.runs.folder import (
     CONFIG_FILE,
     JOB_FILE,
     LEADERBOARD_FILE,
+    PRIORS,
     REPORT_FILE,
     SWEEP_FILE,
+    conflicts,
     is_finished,
+    is_resumable,
     locked,
     read_config,
     read_metrics,
+    stored_settings,
 )
-from pacbayes.support.errors import PACBayesError
-from pacbayes.support.files import check_absent, read_json, write_json
-from pacbayes.sweeps.counting import check_paid_for
+from pacbayes.support.errors import PACBayesError, first_line
+from pacbayes.support.files import check_absent, read_file, read_json, write_json
+from pacbayes.sweeps.counting import COUNTS, Search, check_counted
 
-
-@dataclass(frozen=True, kw_only=True)
-class SweepRecord:
-    """``sweep.json``: the swept keys, what is paid for, and a digest of what was declared."""
-
-    keys: list[str]
-    priors_tried: int
-    runs_tried: int
-    declaration: str
-
-    def is_in(self, folder: Path) -> bool:
-        return (folder / SWEEP_FILE).exists() and read_json(folder / SWEEP_FILE) == asdict(self)
-
-    def charged(self, config: Config) -> Config:
-        """``config`` with its own counts, of a search made before this one, times the sweep's."""
-        own = config.settings()[2].budget
-        counts = {
-            "priors_tried": own.priors_tried * self.priors_tried,
-            "runs_tried": own.runs_tried * self.runs_tried,
-        }
-        return config.model_copy(update={"certificate": config.certificate | counts})
+GRID_FILE, STUDY_FILE, STUDY_RESULTS = "multirun.yaml", "optuna.db", "optimization_results.yaml"
+"""What Hydra's grid sweeper and its Optuna sweeper write."""
 
 
 @dataclass(frozen=True)
@@ -72,43 +59,132 @@ class Sweep:
     keys: tuple[str, ...]
     jobs: tuple[Job, ...]
 
+    @property
+    def contradicted(self) -> list[Certificate]:
+        return [c for job in self.jobs if (c := job.certificate) and c.contradicted]
+
     def best(self) -> Job:
-        """The job with the lowest bound, provided that every certificate paid for that choice."""
+        """The job with the lowest bound, provided that every certificate allows for that choice."""
         certificates = [job.certificate for job in self.jobs if job.certificate]
         if not certificates:
             raise PACBayesError("No job of the sweep gave a certificate, so none is the best.")
-        check_paid_for(certificates)
+        if self.contradicted:
+            raise PACBayesError(
+                f"The test rows contradict {len(self.contradicted)} of the sweep's certificates. "
+                "All its jobs assume the same of their rows, so none is named the best."
+            )
+        check_counted(certificates)
         return self.jobs[0]
 
 
+@dataclass(frozen=True)
+class RunningSweep:
+    """``earlier`` is a job that an earlier attempt began, if the sweep is being resumed."""
+
+    folder: Path
+    search: Search
+    earlier: Path | None
+
+    def job_config(self, job: Path, values: Mapping[str, Any], chosen: Collection[str]) -> Config:
+        """The config of the job whose command gives ``values``, with the sweep's counts.
+
+        In a resumed sweep, a job has the settings that it or the other jobs began with.
+        """
+        cache = values.get("prior_cache") or str(self.folder / PRIORS)
+        config = self.search.with_counts(checked({**values, "prior_cache": cache}).model_dump())
+        if _has_begun(job):
+            return checked(stored_settings(job, config, chosen))
+        if self.earlier:
+            own = {*self.search.varying, *COUNTS}
+            config = stored_settings(self.earlier, config, chosen, own=own)
+        return checked(config)
+
+
 @contextmanager
-def claimed_sweep(folder: Path, record: SweepRecord) -> Iterator[None]:
+def claimed_sweep(folder: Path, search: Search) -> Iterator[RunningSweep]:
     """Hold ``folder`` for a new sweep, or for the very sweep that it already holds."""
+    priors, runs = search.counts
+    record = {"keys": search.keys, "priors_tried": priors, "runs_tried": runs}
     with locked(folder):
         if (folder / CONFIG_FILE).exists():
             raise PACBayesError(
                 f"{folder} holds a single run. Choose another folder for the sweep."
             )
+        begun = list(filter(_has_begun, job_folders(folder)))
         if not (folder / SWEEP_FILE).exists():
-            check_absent(folder, (LEADERBOARD_FILE, REPORT_FILE))
+            written = GRID_FILE if search.adaptive_trials is None else STUDY_RESULTS
+            check_absent(folder, (LEADERBOARD_FILE, REPORT_FILE, written))
             if others := job_folders(folder):
                 raise PACBayesError(
                     f"{others[0] / JOB_FILE} would be taken for a job of this sweep. Choose "
                     "another folder."
                 )
-        elif not record.is_in(folder):
+        elif not (_declares(folder, search, record) and all(_fits(job, search) for job in begun)):
             raise PACBayesError(
-                f"{folder} holds another sweep, whose bounds did not pay for this one. Repeat its "
+                f"{folder} holds another sweep, whose bounds do not allow for this one. Repeat its "
                 "command to resume it, or choose another folder."
             )
         _check_finished_jobs(folder)
-        write_json(folder / SWEEP_FILE, asdict(record))
+        write_json(folder / SWEEP_FILE, {"format": FORMAT, **record, "declaration": search.digest})
         try:
-            yield
+            yield RunningSweep(folder, search, begun[0] if begun else None)
         except BaseException:
             if not job_folders(folder):  # Nothing ran, so a corrected command may use it.
                 (folder / SWEEP_FILE).unlink()
+                if search.adaptive_trials is None:
+                    (folder / GRID_FILE).unlink(missing_ok=True)
             raise
+
+
+def _has_begun(job: Path) -> bool:
+    return is_resumable(job) or (is_finished(job) and (job / CONFIG_FILE).exists())
+
+
+def _declares(folder: Path, search: Search, record: Mapping[str, Any]) -> bool:
+    """Whether the sweep in ``folder`` has the same counts and tries the same values."""
+    if any(_field(folder / SWEEP_FILE, key, object) != value for key, value in record.items()):
+        return False
+    if _field(folder / SWEEP_FILE, "format", object):
+        return _field(folder / SWEEP_FILE, "declaration", str) == search.digest
+    # Before format 3 the digest covered the defaults too, so Hydra's own record is compared.
+    if not (folder / GRID_FILE).exists():
+        return True
+    hydra = yaml.safe_load(read_file(folder / GRID_FILE))["hydra"]
+    params = [f"{key}={value}" for key, value in (hydra["sweeper"]["params"] or {}).items()]
+    return {axis.written for axis in search.axes} <= {*params, *hydra["overrides"]["task"]}
+
+
+def _fits(job: Path, search: Search) -> bool:
+    """Whether a job has the settings that the command gives to all its jobs."""
+    variant, chosen = search.variants[0], search.chosen[0]
+    counts = {k: v for k, v in dotted(variant).items() if k in COUNTS and k not in search.varying}
+    total = search.with_counts({"certificate": {}} | nested(counts))
+    return set(conflicts(job, nested(dotted(variant) | dotted(total)), chosen)) <= search.varying
+
+
+def open_study(folder: Path, storage: str, name: str) -> None:
+    """Tie an Optuna study to the sweep in ``folder``.
+
+    Its certificates allow for a fixed number of trials, so no other sweep may add to it.
+    """
+    import optuna
+    from sqlalchemy.exc import SQLAlchemyError
+
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    try:
+        study = optuna.create_study(storage, study_name=name, load_if_exists=True)
+    except (SQLAlchemyError, ImportError) as error:
+        raise PACBayesError(f"Cannot open hydra.sweeper.storage: {first_line(error)}") from error
+    owner = study.user_attrs.get("sweep")
+    completed = sum(trial.value is not None for trial in study.trials)
+    if (study.trials and owner != str(folder)) or completed > len(job_folders(folder)):
+        elsewhere = owner and owner != str(folder)
+        resume = f", or resume it with hydra.sweep.dir={owner}" if elsewhere else ""
+        raise PACBayesError(
+            f"The study {name} already holds {len(study.trials)} trials, whose bounds allow for "
+            f"no more. Choose another hydra.sweeper.study_name{resume}."
+        )
+    study.set_user_attr("sweep", str(folder))
 
 
 def job_folders(folder: Path) -> list[Path]:
@@ -132,17 +208,17 @@ def read_sweep(folder: Path) -> Sweep:
     """Every job that was started in ``folder``. This does not verify their certificates."""
     keys = _field(folder / SWEEP_FILE, "keys", list)
     jobs = [_read_job(job) for job in job_folders(folder)]
-    jobs.sort(key=lambda job: job.certificate.bound if job.certificate else float("inf"))
+    jobs.sort(key=lambda job: (c.contradicted, c.bound) if (c := job.certificate) else (2, 0))
     return Sweep(tuple(keys), tuple(jobs))
 
 
 def _check_finished_jobs(folder: Path) -> None:
     """Their certificates are kept and ranked, so they must be of the data as it is now."""
-    checked = set()
+    seen = set()
     for job in filter(is_finished, job_folders(folder)):
         was, values = asdict(Certificate.read(job).digests), read_config(job)
         rows = tuple(digest for name, digest in was.items() if name.endswith("_rows"))
-        if values is None or rows in checked:
+        if values is None or rows in seen:
             continue
         now = Config(**values).split_task()
         if any(was[name] not in (None, digest) for name, digest in now.digests().items()):
@@ -150,7 +226,7 @@ def _check_finished_jobs(folder: Path) -> None:
                 f"The data has changed since {job} was certified. Restore it to resume this "
                 "sweep, or choose another folder."
             )
-        checked.add(rows)
+        seen.add(rows)
 
 
 def _read_job(folder: Path) -> Job:

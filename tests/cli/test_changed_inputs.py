@@ -79,7 +79,7 @@ def test_a_sweep_over_two_samples_names_no_best(cli, monkeypatch):
     monkeypatch.setattr(Certifier, "certify", then_change_the_file)
     done = cli(*SWEEP)
     assert (done.returncode, "Best run" in done.stdout) == (1, False)
-    assert "2 distinct priors but paid for 1" in done.stderr
+    assert "2 distinct priors but counted 1" in done.stderr
 
 
 def test_a_study_whose_folder_was_deleted_is_not_continued(cli):
@@ -88,7 +88,7 @@ def test_a_study_whose_folder_was_deleted_is_not_continued(cli):
     write_rows(0)
     assert cli(*search).returncode == 0
     shutil.rmtree("sweep")
-    assert "did not pay" in cli(*search).stderr
+    assert "allow for no more" in cli(*search).stderr
 
 
 def test_the_cache_key_follows_imported_constants_and_hooks(cli, monkeypatch):

@@ -16,7 +16,7 @@ RUN = Path("run")
 TRAIN = ("train", *QUICK, "hydra.run.dir=run")
 
 
-def test_a_full_disk_leaves_no_half_written_file_and_no_certificate(cli, monkeypatch):
+def test_a_full_disk_leaves_no_half_written_file_and_no_certificate(cli, monkeypatch, whole_runs):
     monkeypatch.setattr(result, "EXPORTS", {})  # They are slow, and are written like the rest.
     write = Path.write_bytes
 
@@ -83,10 +83,16 @@ def own_file(path):
     [
         *((name, ()) for name in ("summary.csv", "metrics.json", "prior.pt2", "report.html")),
         ("tensorboard/events.out.tfevents.1", ("logger=tensorboard",)),
-        *((name, ("-m", "hydra.sweep.dir=run")) for name in ("leaderboard.csv", "old/0/job.json")),
+        *(
+            (name, ("-m", "hydra.sweep.dir=run"))
+            for name in ("leaderboard.csv", "old/0/job.json", "multirun.yaml")
+        ),
+        ("optimization_results.yaml", ("sweep=optuna", "hydra.sweep.dir=run")),
     ],
 )
 def test_a_users_own_file_is_never_overwritten(cli, name, flags):
+    if "sweep=optuna" in flags:
+        pytest.importorskip("optuna", reason="needs the optuna extra")
     mine = own_file(RUN / name)
     done = cli(*TRAIN, *flags)
     assert (done.returncode, mine.read_text()) == (1, "mine")
@@ -125,6 +131,23 @@ def test_a_file_that_appears_during_a_run_survives(cli, monkeypatch):
     verify(RUN)
 
 
+def test_a_run_stopped_while_its_files_are_moved_is_completed(cli, monkeypatch):
+    rename = Path.rename
+
+    def stopping(path, target):
+        if path.name == "certificate.json":
+            raise KeyboardInterrupt
+        return rename(path, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "rename", stopping)
+        assert cli(*TRAIN).returncode == 130
+    assert not (RUN / "certificate.json").exists()
+    assert "already holds a finished run" in cli(*TRAIN).stderr
+    assert verify(RUN).checked
+    assert not (RUN / "pacbayes-checkpoints").exists()
+
+
 def test_a_run_in_a_project_folder_leaves_its_checkpoints_alone(cli):
     mine = own_file("checkpoints/best.ckpt")
     assert cli("train", *QUICK, "hydra.run.dir=.").returncode == 0
@@ -141,7 +164,6 @@ def test_saving_overwrites_nothing_and_can_be_tried_again(tmp_path, monkeypatch)
         fitted.save(mine.parent)
     assert mine.read_text() == "mine"
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setattr(result, "EXPORTS", {})
     with monkeypatch.context() as patch, pytest.raises(PACBayesError, match="No space"):
         patch.setattr(result, "write_json", full)
         fitted.save("~/run")

@@ -2,23 +2,14 @@ from pathlib import Path
 
 import pytest
 
-from pacbayes import api
 from pacbayes.certificate import verify
 from pacbayes.cli import job
-from pacbayes.runs import result
 from pacbayes.sweeps.folder import read_sweep
 from tests.support import QUICK
 
 optuna = pytest.importorskip("optuna", reason="needs the optuna extra")
 
 SEARCH = ("train", *QUICK, "sweep=optuna", "hydra.sweep.dir=search")
-
-
-@pytest.fixture(autouse=True)
-def no_pages_or_exports(monkeypatch):
-    """Either takes longer than these small runs do."""
-    monkeypatch.setattr(result, "EXPORTS", {})
-    monkeypatch.setattr(api, "write_report", lambda folder: None)
 
 
 def test_a_search_goes_on_after_a_diverged_trial(cli):

@@ -8,7 +8,6 @@ import pytest
 import yaml
 
 import pacbayes as pb
-from pacbayes.runs import result
 from tests.support import QUICK
 
 MINE = """
@@ -53,9 +52,8 @@ TRAIN = ("train", *QUICK, "hydra.run.dir=run")
 
 
 @pytest.fixture
-def seen(cli, monkeypatch):
+def seen(cli):
     """What the user's module has noted so far."""
-    monkeypatch.setattr(result, "EXPORTS", {})
     Path("mine.py").write_text(MINE)
     yield lambda: sys.modules["mine"].seen
     sys.modules.pop("mine", None)

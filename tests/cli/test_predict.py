@@ -65,7 +65,7 @@ def test_scrambling_a_tables_bound_rows_leaves_the_prior_alone(cli, prior):
     assert certificate(prior_rows[:1], "c").digests.prior != first.digests.prior
 
 
-def test_predictions_name_their_classes_and_their_guarantee(cli):
+def test_predictions_name_their_classes_and_their_guarantee(cli, whole_runs):
     write_table()
     cli("train", *TABLE, *QUICK, "hydra.run.dir=run")
     Path("new.csv").write_text("Town;Size\nx;-1,5\nunheard of;4,5\n")
@@ -121,7 +121,7 @@ def test_a_custom_models_code_runs_only_when_it_is_named(cli, mynet):
     assert pb.load("run", sys.modules["mynet"].Net).certificate == certificate
 
 
-def test_local_weights_must_be_declared_and_stay_frozen(cli, mynet):
+def test_local_weights_must_be_declared_and_stay_frozen(cli, mynet, whole_runs):
     weights = {"body.weight": torch.randn(4, 64), "body.bias": torch.randn(4)}
     save_file(weights, "own.safetensors")
     command = ("train", *mynet, "model.weights=own.safetensors", "hydra.run.dir=run")

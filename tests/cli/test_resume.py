@@ -92,8 +92,7 @@ def test_a_run_stopped_in_every_stage_ends_with_the_same_certificate(folder, nam
     number, run = getattr(signal, name), folder / name
     for stage in ("prior", "posterior", *AFTER_TRAINING):
         assert status(folder, name, stage, number) == (-number if name == "SIGKILL" else 130)
-        too_late_to_withdraw = (name, stage) == ("SIGKILL", "reporting")
-        assert (run / "certificate.json").exists() == too_late_to_withdraw
+        assert not (run / "certificate.json").exists()
     assert status(folder, name) == 0
 
     verify(run)

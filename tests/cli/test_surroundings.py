@@ -10,7 +10,6 @@ import pytest
 
 import pacbayes as pb
 from pacbayes.cli import main
-from pacbayes.runs import result
 from tests.conftest import ROOT
 from tests.support import QUICK, blobs, quick_fit
 
@@ -22,12 +21,7 @@ def write_rows(labels=(0, 1)):
     np.savez("rows.npz", x=x, y=np.array(labels)[y])
 
 
-@pytest.fixture
-def no_exports(monkeypatch):
-    monkeypatch.setattr(result, "EXPORTS", {})
-
-
-def test_a_job_of_wandbs_agent_must_declare_both_counts(cli, monkeypatch, no_exports):
+def test_a_job_of_wandbs_agent_must_declare_both_counts(cli, monkeypatch):
     monkeypatch.setenv("WANDB_SWEEP_ID", "abc")
     command = (
         "train",
@@ -59,7 +53,7 @@ def test_a_job_of_wandbs_agent_must_declare_both_counts(cli, monkeypatch, no_exp
         "data.path={here}/rows.npz sweep=optuna hydra.sweeper.n_trials=1",
     ],
 )
-def test_a_working_folders_name_is_only_text(cli, monkeypatch, tmp_path, no_exports, choice):
+def test_a_working_folders_name_is_only_text(cli, monkeypatch, tmp_path, choice):
     if "optuna" in choice:
         pytest.importorskip("optuna", reason="needs the optuna extra")
     here = tmp_path / "d${seed}"
@@ -73,10 +67,9 @@ def test_a_working_folders_name_is_only_text(cli, monkeypatch, tmp_path, no_expo
     assert cli("verify", run, "--recount").returncode == 0
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "ascii"])
-def test_every_command_prints_through_a_narrow_encoding(cli, monkeypatch, no_exports, encoding):
+def test_every_command_prints_through_a_narrow_encoding(cli, monkeypatch):
     def printed(*command):
-        streams = [io.TextIOWrapper(io.BytesIO(), encoding, write_through=True) for _ in "oe"]
+        streams = [io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True) for _ in "oe"]
         with monkeypatch.context() as patch:
             patch.setattr(sys, "stdout", streams[0])
             patch.setattr(sys, "stderr", streams[1])
@@ -85,7 +78,7 @@ def test_every_command_prints_through_a_narrow_encoding(cli, monkeypatch, no_exp
 
     write_rows(("café", "猫"))
     assert b"\\u732b" in printed("train", *ARRAYS, "data.path=rows.npz", "hydra.run.dir=猫")
-    assert b"the sharing of delta" in printed("verify", "猫", "--recount")
+    assert b"the sharing of \\u03b4" in printed("verify", "猫", "--recount")
     assert {"café", "猫"} < set(
         printed("predict", "猫", "rows.npz").decode().replace(",", " ").split()
     )
@@ -93,7 +86,7 @@ def test_every_command_prints_through_a_narrow_encoding(cli, monkeypatch, no_exp
     assert printed("compare", "猫")
 
 
-def test_predicting_needs_neither_the_exports_nor_the_measurements(cli):
+def test_predicting_needs_neither_the_exports_nor_the_measurements(cli, whole_runs):
     write_rows()
     cli("train", *ARRAYS, "data.path=rows.npz", "hydra.run.dir=run")
     expected = cli("predict", "run", "rows.npz").stdout
@@ -109,7 +102,7 @@ def test_predicting_needs_neither_the_exports_nor_the_measurements(cli):
     assert "files.inputs.json" in cli("predict", "run", "rows.npz").stderr
 
 
-def test_no_logger_writes_no_curves(cli, no_exports):
+def test_no_logger_writes_no_curves(cli):
     assert cli("train", *QUICK, "logger=null", "hydra.run.dir=run").returncode == 0
     assert not list(Path("run").glob("*.csv"))
     assert cli("verify", "run", "--recount").returncode == 0

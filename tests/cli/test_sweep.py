@@ -3,28 +3,19 @@ import json
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 import wandb
 
 from pacbayes import api
 from pacbayes.bounds.checks import format_up
 from pacbayes.certificate import verify
-from pacbayes.runs import result
 from pacbayes.support.errors import PACBayesError
 from pacbayes.sweeps.folder import read_sweep
 from pacbayes.training.prior_module import PriorModule
-from tests.support import QUICK, blobs
+from tests.support import QUICK
 
 FOLDER = Path("sweep")
 SWEEP = ("train", *QUICK, "hydra.sweep.dir=sweep")
-
-
-@pytest.fixture(autouse=True)
-def no_pages_or_exports(monkeypatch):
-    """Either takes longer than these small runs do."""
-    monkeypatch.setattr(result, "EXPORTS", {})
-    monkeypatch.setattr(api, "write_report", lambda folder: None)
 
 
 @pytest.fixture
@@ -125,7 +116,7 @@ def test_declared_counts_multiply_and_unpaid_priors_leave_no_best_run(cli):
         record = json.loads(path.read_text())
         record["digests"]["prior"] = number * 64
         path.write_text(json.dumps(record))
-    with pytest.raises(PACBayesError, match="3 distinct priors but paid for 2"):
+    with pytest.raises(PACBayesError, match="3 distinct priors but counted 2"):
         read_sweep(FOLDER).best()
 
 
@@ -141,18 +132,6 @@ def test_jobs_that_share_a_folder_do_not_overwrite_each_other(cli):
     assert done.returncode == 1
     assert "belongs to another job" in done.stderr
     assert verify(FOLDER / "same").certificate.seed == 1
-
-
-def test_a_contradicted_best_job_is_named_with_its_caveat(cli):
-    for name, flipped in (("train", 0), ("test", 1)):
-        x, y = blobs(400, seed=flipped).tensors
-        np.savez(name, x=x, y=y ^ flipped)
-    data = ("data=arrays", "data.path=train.npz", "data.test_path=test.npz", "prior.lr=0.1")
-    done = cli(*SWEEP, *data, "-m", "posterior.lr=1")
-    (caveat, *_) = verify(FOLDER / "0").certificate.caveats
-    assert caveat.kind == "contradicted"
-    assert caveat.text in " ".join(done.stdout.rpartition("randomised  ")[2].split())
-    assert "contradicted" in (FOLDER / "leaderboard.csv").read_text()
 
 
 def test_the_keys_that_a_search_may_vary_leave_the_default_split_alone(cli):

@@ -1,8 +1,7 @@
 import pytest
 
-from pacbayes.cli.hydra_app import HydraApp
-from pacbayes.cli.overrides import CONF, as_overrides
-from pacbayes.cli.sweep import declared_sweep
+from pacbayes.cli.hydra_app import CONF, HydraApp, as_overrides
+from pacbayes.cli.sweep import declared_search
 from pacbayes.support.errors import PACBayesError
 
 RECIPES = {
@@ -28,8 +27,8 @@ def counts(tmp_path):
 
     def count(command):
         app = HydraApp.open(CONF, "config", tmp_path)
-        record = declared_sweep(app, app.compose(as_overrides(command.split(), sweeping=True)))
-        return record.priors_tried, record.runs_tried
+        search = declared_search(app, app.compose(as_overrides(command.split(), sweeping=True)))
+        return search.counts
 
     return count
 

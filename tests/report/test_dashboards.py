@@ -3,6 +3,7 @@ import json
 import os
 import socket
 import struct
+import sys
 
 import numpy as np
 import pytest
@@ -10,10 +11,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from wandb.proto.wandb_internal_pb2 import Record
 
 from pacbayes.certificate import Certificate, verify
-from pacbayes.report.dashboards import CsvFiles, open_dashboard
-from pacbayes.report.scalars import final_scalars
+from pacbayes.report.dashboards import CsvFiles, final_scalars, open_dashboard
 from pacbayes.runs.folder import is_finished
 from pacbayes.support.errors import PACBayesError
+from tests.conftest import ROOT
 from tests.support import QUICK, blobs, quick_fit
 
 WANDB = {"kind": "wandb", "project": "tests"}
@@ -97,6 +98,22 @@ def test_each_job_is_a_wandb_run_and_a_crash_is_marked(result, tmp_path, monkeyp
     assert [wandb_records(folder, "exit")[0].exit_code for folder in folders] == [1, 0]
 
 
+def test_no_path_goes_to_wandb(cli, tmp_path):
+    x, y = blobs().tensors
+    np.savez("rows.npz", x=x, y=y)
+    paths = ("data.path=rows.npz", "prior_cache=priors", f"+trainer.default_root_dir={tmp_path}")
+    done = cli("train", *QUICK, "data=arrays", *paths, "logger=wandb", "hydra.run.dir=run")
+    assert done.returncode == 0, done.stderr
+    kinds = ("run", "config", "summary", "history", "environment", "files")
+    kinds = [kind for kind in kinds if kind in Record.DESCRIPTOR.fields_by_name]
+    sent = [str(record) for kind in kinds for record in wandb_records(tmp_path / "run", kind)]
+    uploads = tmp_path.glob("run/wandb/offline-run-*/files/**/*")
+    text = " ".join(sent + [path.read_text() for path in uploads if path.is_file()])
+    assert "relative_std" in text
+    for path in (tmp_path, sys.prefix, ROOT, "rows.npz"):
+        assert str(path) not in text
+
+
 def test_without_a_key_wandb_goes_offline_and_says_how_to_sync(
     result, tmp_path, monkeypatch, caplog
 ):
@@ -163,11 +180,12 @@ def test_bad_settings_are_refused(settings, message, tmp_path):
 
 
 @pytest.mark.parametrize("fault", [RuntimeError, KeyboardInterrupt])
-@pytest.mark.parametrize("step", ["publish", "finalize"])
+@pytest.mark.parametrize("step", ["record_result", "close"])
 def test_a_fault_in_publishing_leaves_the_finished_run(step, fault, cli, tmp_path, monkeypatch):
     finished = []
 
-    def fail(*arguments):  # A hang, and the kill that ends it, would find the run as it is now.
+    def fail(*arguments, **options):
+        # A hang, and the kill that ends it, would find the run as it is now.
         finished.append(is_finished(tmp_path / "run"))
         raise fault
 

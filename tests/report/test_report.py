@@ -10,7 +10,7 @@ import pytest
 from pacbayes.bounds.checks import format_up
 from pacbayes.certificate import Certificate
 from pacbayes.certificate.risks import Error
-from pacbayes.report import charts
+from pacbayes.report import figures
 from pacbayes.report.report import write_report
 from pacbayes.runs.folder import JOB_FILE, SWEEP_FILE
 from pacbayes.support.errors import PACBayesError
@@ -119,7 +119,7 @@ def test_a_sweep_has_a_chart_for_each_setting_and_lists_its_failures(saved, run)
     assert {link for link in page.links if link[0] != "#"} == {"0/report.html", "2/report.html"}
 
 
-@pytest.mark.parametrize(("widths", "reason"), [([1, 2, 3], "paid for 2"), ([None], "No job")])
+@pytest.mark.parametrize(("widths", "reason"), [([1, 2, 3], "counted 2"), ([None], "No job")])
 def test_a_sweep_with_no_valid_best_makes_no_claim(run, widths, reason):
     page = Page(write_report(sweep_of(run, widths)))
     assert reason in page.text
@@ -128,19 +128,19 @@ def test_a_sweep_with_no_valid_best_makes_no_claim(run, widths, reason):
 
 def test_lines_join_the_best_job_at_each_value():
     points = [
-        charts.Point(64, 0.1, 0.08, 0.05),
-        charts.Point(8, 0.2, 0.18, 0.15),
-        charts.Point(64, 0.3, 0.07, 0.01),
+        figures.Point(64, 0.1, 0.08, 0.05),
+        figures.Point(8, 0.2, 0.18, 0.15),
+        figures.Point(64, 0.3, 0.07, 0.01),
     ]
-    lines = charts.setting_chart("model.width", points, Error()).axes[0].lines
+    lines = figures.setting_chart("model.width", points, Error()).axes[0].lines
     drawn = {line.get_label(): line.get_xydata().tolist() for line in lines}
     assert drawn["randomised bound"] == [[8, 0.2], [64, 0.1]]
     assert drawn["test error"] == [[8, 0.15], [64, 0.05]]
 
 
 def test_a_deep_network_s_small_layers_share_a_bar():
-    bars = charts.layers_chart({f"{i}.weight": float(i) for i in range(40)}).axes[0].patches
-    assert len(bars) == charts.MOST_LAYERS
+    bars = figures.layers_chart({f"{i}.weight": float(i) for i in range(40)}).axes[0].patches
+    assert len(bars) == figures.MOST_LAYERS
     assert sum(bar.get_width() for bar in bars) == sum(range(40))
 
 
