@@ -52,6 +52,7 @@ certificate:
   priors_tried: 1
   runs_tried: null
   also: null
+  tuned: null
 
 trainer:
   accelerator: cpu
@@ -62,6 +63,7 @@ trainer:
 
 data:
   merge: null
+  duplicates: null  # or natural, copies
 
 hydra:
   # Hydra would write its own copy of the config before an existing run could be protected.

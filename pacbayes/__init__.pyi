@@ -10,7 +10,7 @@ from .api import learn_prior as learn_prior
 from .api import recount as recount
 from .certificate import Certificate as Certificate
 from .certificate import verify as verify
-from .certifier.split import Split as Split
+from .data.split import Split as Split
 from .estimators import PACBayesClassifier as PACBayesClassifier
 from .estimators import PACBayesRegressor as PACBayesRegressor
 from .runs.result import Result as Result

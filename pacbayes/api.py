@@ -8,39 +8,33 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from pacbayes.bounds.theorems import Theorem
 from pacbayes.certificate import Certificate, Verification, verify
-from pacbayes.certificate.budget import declared_settings
+from pacbayes.certificate.budget import CertificateSettings, declared_settings
 from pacbayes.certificate.digests import digest
 from pacbayes.certificate.record import PriorKind
-from pacbayes.certificate.risks import Risk, as_risk
-from pacbayes.certifier.assumptions import (
-    check_enough_positives,
-    check_held_out,
-    check_second_outputs,
-    check_second_risk,
-)
-from pacbayes.certifier.certifier import Certifier
-from pacbayes.certifier.losses import settle_risk
+from pacbayes.certifier.certifier import Certifier, check_settings
+from pacbayes.certifier.checks import check_outputs
 from pacbayes.certifier.networks import Factory
-from pacbayes.certifier.noise import Noise
+from pacbayes.certifier.predictors import Predictors
 from pacbayes.certifier.prior import Prior
-from pacbayes.certifier.recount import certified_split, recount_claims
-from pacbayes.certifier.seal import PriorRecipe, seal_prior
-from pacbayes.certifier.split import Split
-from pacbayes.data.datasets import as_inputs, as_rows
-from pacbayes.data.packing import numbered_pairs, unpacking
+from pacbayes.certifier.recount import recount_claims
+from pacbayes.certifier.rows import check_like
+from pacbayes.certifier.seal import seal_prior
+from pacbayes.data.datasets import as_inputs
+from pacbayes.data.packing import unpacking
+from pacbayes.data.split import Split, as_task, certified_split, labelled_rows, split_for
+from pacbayes.models.table_encoder import TableEncoder
 from pacbayes.report.dashboards import open_dashboard
 from pacbayes.report.report import write_report
+from pacbayes.risks import Risk, as_risk
 from pacbayes.runs.config import described
 from pacbayes.runs.feature_cache import cached
-from pacbayes.runs.folder import CHECKPOINTS, RunFolder, begin_saving, claimed
+from pacbayes.runs.folder import CHECKPOINTS, RunFolder, begin_saving, claimed, stored_arguments
 from pacbayes.runs.measurements import measure, measure_errors
-from pacbayes.runs.predictors import Predictors
 from pacbayes.runs.result import Result, load
-from pacbayes.runs.split_task import split_task
 from pacbayes.support.devices import (
     Device,
     find_device,
@@ -52,6 +46,7 @@ from pacbayes.support.errors import PACBayesError
 from pacbayes.support.ranks import from_first_rank, join_ranks, rank, world_size
 from pacbayes.support.runtime import QUIET, Runtime, Stopwatch
 from pacbayes.training.factory import build
+from pacbayes.training.pilot import plan_trials
 from pacbayes.training.posterior import Posterior, start_caveats
 from pacbayes.training.posterior_module import PACBayesModule
 from pacbayes.training.prior_learner import PriorLearner
@@ -68,6 +63,8 @@ def fit(
     risk: Risk | str = "error",
     groups: Any = None,
     test_groups: Any = None,
+    duplicates: str | None = None,
+    time: Any = None,
     prior: PriorKind | PriorSettings = "split",
     posterior: PosteriorSettings | None = None,
     gaussian: str | Sequence[str] | None = None,
@@ -79,6 +76,7 @@ def fit(
     priors_tried: int | None = None,
     runs_tried: int | None = None,
     also: Risk | str | None = None,
+    tuned: str | None = None,
     unlabelled: Any = None,
     seed: int = 0,
     split_seed: int | None = None,
@@ -97,6 +95,10 @@ def fit(
         risk: what is certified: one of ``pb.risks``, or its name.
         groups: each training row's subject. The claims then speak of a new subject.
         test_groups: likewise for ``test_set``.
+        duplicates: ``"natural"`` if equal rows are independent draws, or ``"copies"`` to drop
+            them. By default the claims hold in either case.
+        time: each training row's time, or ``True`` for their order. The prior then gets the
+            earliest rows, and the claims are about the period of the others.
         prior: ``"split"``, ``"random"``, ``"pretrained"``, ``"private"``, or ``PriorSettings``.
         posterior: the posterior's objective, optimiser, callbacks and length of training.
         gaussian: the parameters that get noise, by name or as ``"head"``. The rest are frozen.
@@ -108,9 +110,10 @@ def fit(
         priors_tried: how many priors are tried on these rows in all, fixed beforehand; else 1.
         runs_tried: likewise for certifications. By default as many as priors.
         also: a second risk for the randomised predictor: the error, top-k or the cross-entropy.
+        tuned: what was chosen after seeing results on these rows, if anything. It is a caveat.
         unlabelled: inputs for the disagreement claim. By default those of ``test_set``.
         seed: fixes the initial weights, the batches and the noise.
-        split_seed: fixes which rows are prior rows. By default it is a digest of the labels.
+        split_seed: fixes which rows are prior rows. By default it is a digest of the rows.
         trainer: arguments of Lightning's ``Trainer``, such as ``accelerator`` or ``logger``.
         folder: where checkpoints, the saved run and its report go. The same call resumes an
             unfinished run there; one with other settings or rows is refused. Functions and
@@ -138,28 +141,27 @@ def fit(
         trials=trials,
         slack=slack,
         also=also,
+        tuned=tuned,
     )
     runtime = _runtime(trainer or {}, progress)
-    task = split_task(
-        train_set,
-        test_set,
-        unlabelled,
-        prior=prior,
-        seed=split_seed,
-        groups=groups,
-        test_groups=test_groups,
-        regression=as_risk(risk).regression,
-    )
-    split, make_network = task.split, unpacking(make_network, task.inputs.get("layout"))
+    risk, stored = as_risk(risk), {}
+    if isinstance(folder, str | Path):  # An unfinished run keeps the defaults that it began with.
+        stored = stored_arguments(folder, split=None, risk=None)
+        if (cap := (stored["risk"] or {}).get("cap")) and dict(risk).get("cap", cap) is None:
+            risk = risk.model_copy(update={"cap": cap})
+    split = train_set
+    if not isinstance(split, Split):
+        given = {"seed": split_seed, "duplicates": duplicates, "time": time}
+        given = (stored.get("split") or {}) | {k: v for k, v in given.items() if v is not None}
+        task = as_task(split, test_set, unlabelled, groups=groups, test_groups=test_groups, **given)
+        split = split_for(task, prior, regression=risk.regression)
+    check_settings(risk := split.settled(risk), split, declared)
     if prior.statement or prior.kind == "pretrained":
         runtime = replace(runtime, feature_cache=cached)
-    risk = settle_risk(risk, split, task.inputs.get("classes", ()))
-    check_held_out(risk, split, task.test, task.unlabelled)
-    check_enough_positives(risk, split, declared)
-    check_second_risk(risk, split, declared.also)
     if isinstance(folder, str | Path):
         config = {
-            "rows": task.digests(),
+            "rows": {k: v for k, v in vars(split.digests()).items() if k.endswith("_rows")},
+            "split": stored["split"],
             "risk": risk.model_dump(),
             "gaussian": gaussian,
             "prior": prior,
@@ -172,30 +174,40 @@ def fit(
         folder = RunFolder(Path(folder).expanduser(), described(config), {"kind": "csv"})
 
     with _kept_in(folder, runtime) as (runtime, keep):
-        watch = Stopwatch()
+        watch, learner = Stopwatch(), PriorLearner(prior, augment, seed, runtime, risk=risk)
         with watch.time("prior"):
-            learner = PriorLearner(prior, augment, seed, runtime, risk=risk)
-            sealed_prior = sealed(make_network, split, learner, gaussian)
-        check_second_outputs(sealed_prior, split, declared.also)
+            trained, curves = Posterior(sealed(make_network, split, learner, gaussian)), []
+        if declared.also:
+            check_outputs(trained.prior.network, declared.also, split.bound_rows.inputs)
         with watch.time("posterior"):
-            trained, share = Posterior(sealed_prior), declared.budget.bound
-            module = PACBayesModule(
-                trained, split, posterior, delta=share, seed=seed, runtime=runtime
-            )
-            # A posterior that learnt from other rows may have met what are now the test rows.
-            start = [trained.snapshot().digest()] if trained.given_start else []
-            train(module, runtime, key=digest(sealed_prior.digest, split.bound_digest, *start))
-        with watch.time("certify"):
-            certifier = Certifier(
-                sealed_prior, trained.snapshot(), split, seed=seed, runtime=runtime
-            )
-        caveats = [*task.caveats, *start_caveats(trained, task.test, task.unlabelled)]
-        certificate = certifier.certify(
-            declared, task.test, task.unlabelled, watch=watch, caveats=caveats
-        )
-        metrics = measure(certifier, certificate, task.test)
-        metrics |= {"curves": learner.curves + module.curves, "seconds": watch.seconds()}
-        return keep(Result(trained, certificate, metrics, task.inputs))
+            if trained.gaussians:
+                options = {"delta": declared.budget.bound, "seed": seed, "runtime": runtime}
+                module = PACBayesModule(trained, split, posterior, **options)  # type: ignore[arg-type]
+                # A posterior that learnt from other rows may have met what are now the test rows.
+                start = [trained.snapshot().digest()] if trained.given_start else []
+                train(module, runtime, key=digest(trained.prior.digest, split.bound_digest, *start))
+                curves = module.curves
+        certifier, certificate = _certified(trained, split, declared, seed, runtime, watch)
+        metrics = measure(certifier, certificate)
+        metrics |= {"curves": learner.curves + curves, "seconds": watch.seconds()}
+        return keep(Result(trained, certificate, metrics))
+
+
+def _certified(
+    posterior: Posterior,
+    split: Split,
+    settings: CertificateSettings,
+    seed: int,
+    runtime: Runtime,
+    watch: Stopwatch,
+) -> tuple[Certifier, Certificate]:
+    with watch.time("certify"):
+        predictors = Predictors.of(posterior.prior, posterior.snapshot(), seed)
+        certifier = Certifier(predictors.on(runtime), split)
+    caveats = start_caveats(posterior, split.test, split.unlabelled)
+    return certifier, certifier.certify(
+        settings, plan_trials, seed=seed, caveats=caveats, watch=watch
+    )
 
 
 def certify_fixed(
@@ -224,23 +236,20 @@ def certify_fixed(
     Returns:
         A result whose deployed claim is a hold-out bound at the whole δ.
     """
-    if not isinstance(network, nn.Module) or not (weights := list(network.named_parameters())):
-        raise PACBayesError("certify_fixed takes the network itself: an nn.Module with parameters.")
+    if not isinstance(network, nn.Module):
+        raise PACBayesError("certify_fixed takes the network itself: an nn.Module.")
     if taken := {"prior", "posterior", "gaussian", "augment"} & set(options):
         raise PACBayesError(f"certify_fixed trains nothing, so it takes no {min(taken)}. Use fit.")
-    # The certificate's other claims are of this network with a little noise on its last layer.
-    linear = any(isinstance(module, nn.Linear) for module in network.modules())
-    return fit(
-        lambda: network,
-        rows,
-        test_set,
-        prior=PriorSettings(kind="fixed", relative_std=1e-3, statement=statement),
-        posterior=PosteriorSettings(epochs=0),
-        gaussian="head"
-        if linear
-        else weights[-1][0].removeprefix("module.").removeprefix("_orig_mod."),
-        **options,
-    )
+    inputs = rows[0] if isinstance(rows, tuple) else None
+    if not isinstance(inputs, Tensor) and any(
+        isinstance(m, TableEncoder) for m in network.modules()
+    ):
+        raise PACBayesError(
+            "This network takes a table's rows as its run's encoder gives them, and the encoder is "
+            "not part of it. Pass a function that calls the run's predict instead."
+        )
+    prior = PriorSettings(kind="fixed", statement=statement)
+    return fit(lambda: network, rows, test_set, prior=prior, **options)
 
 
 def _runtime(trainer: Mapping[str, Any], progress: bool) -> Runtime:
@@ -293,10 +302,10 @@ def _kept_in(
 
 def _saved(result: Result, folder: RunFolder) -> Result:
     result = replace(result, metrics={**result.metrics, **folder.measure(result)})
-    begin_saving(folder)
-    result.save(folder.path)
-    write_report(folder.path)
-    return replace(result, certificate=Certificate.read(folder.path))
+    staging = begin_saving(folder)
+    result.save(staging)
+    write_report(staging)
+    return replace(result, certificate=Certificate.read(staging))
 
 
 def learn_prior(
@@ -323,7 +332,7 @@ def learn_prior(
         The sealed prior, from which to make a ``Posterior``.
     """
     settings = prior_settings(prior)
-    learner = PriorLearner(settings, augment, seed, runtime, risk=settle_risk(risk, split))
+    learner = PriorLearner(settings, augment, seed, runtime, risk=split.settled(as_risk(risk)))
     return sealed(make_network, split, learner, gaussian)
 
 
@@ -340,21 +349,17 @@ def sealed(
         raise PACBayesError(
             f"augment applies to a prior's training, and this {settings.kind} prior has none."
         )
-    recipe = PriorRecipe(
-        kind=settings.kind,
-        risk=learner.risk,
+    make_network = unpacking(make_network, split.description.get("layout"))
+    return seal_prior(
+        partial(build, make_network, classifier=not learner.risk.regression),
+        learner,
+        split,
+        settings,
+        learner.risk,
         gaussian=[gaussian] if isinstance(gaussian, str) else gaussian,
-        std=settings.std,
-        relative_std=settings.relative_std,
-        epsilon=settings.epsilon,
-        statement=settings.statement,
-        family=settings.family,
-        learn_std=settings.learn_std,
-        keep_head=bool(settings.keep_head),
         seed=learner.seed,
+        runtime=learner.runtime,
     )
-    builder = partial(build, make_network, classifier=not learner.risk.regression)
-    return seal_prior(builder, learner, split, recipe, learner.runtime)
 
 
 def certify(
@@ -368,6 +373,7 @@ def certify(
     priors_tried: int | None = None,
     runs_tried: int | None = None,
     also: Risk | str | None = None,
+    tuned: str | None = None,
     test_set: Any = None,
     test_groups: Any = None,
     unlabelled: Any = None,
@@ -400,12 +406,14 @@ def certify(
         trials=trials,
         slack=slack,
         also=also,
+        tuned=tuned,
     )
     runtime = _runtime_for(posterior, device, runtime)
-    certifier = Certifier(posterior.prior, posterior.snapshot(), split, seed=seed, runtime=runtime)
-    test = None if test_set is None else as_rows(test_set, test_groups)
-    inputs = None if unlabelled is None else as_inputs(unlabelled)
-    return certifier.certify(settings, test, inputs, caveats=start_caveats(posterior, test, inputs))
+    split = split.with_held_out(
+        None if test_set is None else labelled_rows(test_set, split.description, test_groups),
+        None if unlabelled is None else as_inputs(unlabelled),
+    )
+    return _certified(posterior, split, settings, int(seed), runtime, Stopwatch())[1]
 
 
 def evaluate(
@@ -420,7 +428,7 @@ def evaluate(
 
     Args:
         posterior: the posterior to measure, under the risk that its prior was sealed with.
-        test_set: ``(inputs, labels)``, or a Dataset of such pairs.
+        test_set: ``(inputs, labels)``, with inputs as ``predict`` takes them, or a Dataset.
         groups: each row's subject. Subjects then weigh the same.
         seed: fixes the noise. With ``certify``'s seed, ``draw`` is the certified draw.
         device: by default where the posterior is, or was trained.
@@ -428,10 +436,12 @@ def evaluate(
     Returns:
         The risks by predictor, as under ``test_error`` in ``metrics.json``.
     """
-    prior, gaussians = posterior.prior, posterior.snapshot()
-    noise, runtime = Noise.of(prior, gaussians, seed), _runtime_for(posterior, device)
-    predictors = Predictors(prior, gaussians, noise, runtime=runtime)
-    return measure_errors(predictors, as_rows(test_set, groups))
+    prior, sample = posterior.prior, labelled_rows(test_set, posterior.prior.description, groups)
+    check_like(sample.inputs, prior.example, "test")
+    predictors = Predictors.of(prior, posterior.snapshot(), seed)
+    if prior.risk.decision is prior.risk:
+        raise PACBayesError(f"risk={prior.risk.name} has no threshold until it is certified.")
+    return measure_errors(predictors.on(_runtime_for(posterior, device)), sample)
 
 
 def _runtime_for(
@@ -453,6 +463,7 @@ def recount(
     unlabelled: Any = None,
     groups: Any = None,
     test_groups: Any = None,
+    time: Any = None,
     runtime: Runtime = QUIET,
 ) -> Verification:
     """``verify``, then count every error again and replay the trials.
@@ -465,6 +476,7 @@ def recount(
         unlabelled: its unlabelled rows, if it had any.
         groups: each training row's subject, if it had groups.
         test_groups: likewise for ``test_set``.
+        time: as it was given to ``fit``.
         runtime: internal; leave it out.
 
     Returns:
@@ -473,15 +485,8 @@ def recount(
     Raises:
         PACBayesError: on any mismatch.
     """
-    verified, stored = verify(run), load(run, make_network).predictors()
-    train_set, test_set, unlabelled, _ = numbered_pairs(train_set, test_set, unlabelled)
-    return recount_claims(
-        verified,
-        stored.prior,
-        stored.gaussians,
-        stored.weights["draw"],
-        split=certified_split(verified.certificate, train_set, groups),
-        test=None if test_set is None else as_rows(test_set, test_groups),
-        unlabelled=None if unlabelled is None else as_inputs(unlabelled),
-        runtime=runtime,
+    verified, predictors = verify(run), load(run, make_network).predictors().on(runtime)
+    task = as_task(
+        train_set, test_set, unlabelled, groups=groups, test_groups=test_groups, time=time
     )
+    return recount_claims(verified, predictors, certified_split(verified.certificate, task))

@@ -1,7 +1,7 @@
 """scikit-learn's interface: a table in, and a model with a certificate out."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +13,16 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_dat
 from torch import nn
 
 from pacbayes.api import fit
-from pacbayes.certificate.risks import Risk, as_risk, find_class
+from pacbayes.data.split import reading_of_repeats, split_for
 from pacbayes.data.tables.cells import as_written, clean, is_missing, value_key
 from pacbayes.data.tables.files import read_frame
 from pacbayes.data.tables.load import load_frame
 from pacbayes.models.factories import completed_model, network_factory
 from pacbayes.report.report import write_report
+from pacbayes.risks import Risk, as_risk
+from pacbayes.risks.base import find_class
 from pacbayes.runs.folder import REPORT_FILE
-from pacbayes.runs.split_task import split_task
+from pacbayes.runs.reopen import stored_model
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.files import check_absent
 from pacbayes.training.settings import PosteriorSettings, PriorSettings, prior_settings
@@ -40,11 +42,13 @@ class _TableEstimator(BaseEstimator):
         data: Mapping[str, Any] | None = None,
         random_state: int | None = 0,
         split_seed: int | None = None,
+        duplicates: str | None = None,
     ) -> None:
         self.network, self.risk, self.delta, self.data = network, risk, delta, data
         self.prior, self.posterior = prior, posterior
         self.priors_tried, self.runs_tried = priors_tried, runs_tried
         self.random_state, self.split_seed = random_state, split_seed
+        self.duplicates = duplicates
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -68,24 +72,20 @@ class _TableEstimator(BaseEstimator):
             raise PACBayesError(f"risk={risk.name} belongs to {other}.")
         prior = prior_settings(self.prior)
         options = {"test_fraction": 0, **options, **(self.data or {})}
-        table = load_frame(
-            self._checked(X, reset=True),
-            y,
-            groups=groups,
-            split_seed=self.split_seed,
-            prior_fraction=partial(prior.split_fraction, needs_statistics=True),
-            regression=risk.regression,
-            **options,
-        )
-        table.description["test_fraction"] = options["test_fraction"]  # For a recount.
-        task = split_task(table, prior=prior, seed=None)
+        duplicates = reading_of_repeats(options.pop("duplicates", self.duplicates))
+        rows = self._checked(X, reset=True)
+        task = load_frame(rows, y, groups=groups, regression=risk.regression, **options)
+        task.description["test_fraction"] = options["test_fraction"]  # For a recount.
+        task = replace(task, seed=self.split_seed, duplicates=duplicates)
+        split = split_for(task, prior, regression=risk.regression)
         model: dict[str, Any] = (
             {"kind": "custom", "factory": self.network} if self.network else {"kind": "mlp"}
         )
-        model = completed_model(model, task.inputs, learnt=prior.learnt)
+        model = completed_model(model, split.description, learnt=prior.learnt)
+        split.description["model"] = stored_model(model)
         self.result_ = fit(
-            network_factory(model, task.inputs),
-            task.for_model(model),
+            network_factory(model, split.description),
+            split,
             risk=risk,
             prior=prior,
             posterior=self.posterior,
@@ -201,11 +201,13 @@ class PACBayesRegressor(RegressorMixin, _TableEstimator):
         data: Mapping[str, Any] | None = None,
         random_state: int | None = 0,
         split_seed: int | None = None,
+        duplicates: str | None = None,
     ) -> None:
         self.network, self.risk, self.delta, self.data = network, risk, delta, data
         self.prior, self.posterior, self.cap, self.tolerance = prior, posterior, cap, tolerance
         self.priors_tried, self.runs_tried = priors_tried, runs_tried
         self.random_state, self.split_seed = random_state, split_seed
+        self.duplicates = duplicates
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> "PACBayesRegressor":
         """Train on some of the rows, certify on the others, and return this estimator.

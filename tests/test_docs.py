@@ -136,7 +136,7 @@ def test_links_lead_somewhere(page):
 def public_names():
     for module in (pb, pb.bounds, pb.objectives, pb.risks):
         for name in module.__all__:
-            if name != "__version__":
+            if name not in ("__version__", "bounds", "objectives", "risks"):
                 yield f"{module.__name__}.{name}", getattr(module, name)
 
 

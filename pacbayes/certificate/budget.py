@@ -1,19 +1,24 @@
 """How δ is shared: among a claim's steps, a search's priors and runs, and learnt stds."""
 
+import math
 import os
-from dataclasses import dataclass
-from typing import Annotated, Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
 from pacbayes.bounds.checks import check_count, check_delta
 from pacbayes.bounds.theorems import Theorem
-from pacbayes.certificate.risks import PlainRisk, as_risk
+from pacbayes.risks import SecondRisk, as_risk
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.settings import Count, Settings
 
-# Part of certificate format 1. More trials make up for a small share, which the theorem cannot do.
+# Part of the format. More trials make up for a small share, which the theorem cannot do.
 SAMPLING_SHARE = 0.1
+
+Scope = Literal["network", "layer"]
+SEALED_STEP, STEPS_PER_NAT, LAST_STEP = 150, 50, 750
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,12 +77,13 @@ class CertificateSettings(Settings):
     slack: Annotated[float, Field(gt=0, lt=1)] | None = None
     priors_tried: Count = 1
     runs_tried: Count | None = None
-    also: PlainRisk | None = None
+    also: SecondRisk | None = None
+    tuned: Annotated[str, Field(min_length=1)] | None = None
 
     @field_validator("also", mode="before")
     @classmethod
     def _as_risk(cls, given: Any) -> Any:
-        if given is not None and not isinstance(given := as_risk(given), PlainRisk):
+        if given is not None and not isinstance(given := as_risk(given), SecondRisk):
             raise ValueError("it must be error, top_k or cross_entropy")
         return given
 
@@ -106,3 +112,38 @@ def declared_settings(
     check_declared(priors_tried=priors_tried is not None, runs_tried=runs_tried is not None)
     priors = 1 if priors_tried is None else priors_tried
     return CertificateSettings(priors_tried=priors, runs_tried=runs_tried, **others)
+
+
+def owner(name: str, scope: Scope) -> str:
+    """What chooses the step of the tensor ``name``: its layer, or the whole network."""
+    return "network" if scope == "network" else name.rpartition(".")[0] or name
+
+
+@dataclass(frozen=True)
+class LearntStds:
+    """The prior stds that a posterior chose, and their price (Dziugaite and Roy 2017).
+
+    Step j = 1, 2, … multiplies the sealed stds by exp((SEALED_STEP − j)/STEPS_PER_NAT), and has the
+    share 6/(π²j²) of δ. With no ``scope`` the stds are the sealed ones.
+    """
+
+    scope: Scope | None = None
+    steps: Mapping[str, int] = field(default_factory=dict)
+
+    def check(self, names: list[str]) -> None:
+        owners = {owner(name, self.scope) for name in names} if self.scope else set()
+        whole = all(type(j) is int and 1 <= j <= LAST_STEP for j in self.steps.values())
+        if set(self.steps) != owners or not whole:
+            raise PACBayesError(
+                f"prior.std_steps is {dict(self.steps)}, but with prior.learn_std={self.scope} it "
+                f"must give each of {sorted(owners)} a step from 1 to {LAST_STEP}."
+            )
+
+    def factor(self, name: str) -> float:
+        step = self.steps[owner(name, self.scope)] if self.scope else SEALED_STEP
+        return math.exp((SEALED_STEP - step) / STEPS_PER_NAT)
+
+    @property
+    def nats(self) -> float:
+        """What the choice adds to KL, and to a draw's log density ratio."""
+        return math.fsum(math.log((math.pi * step) ** 2 / 6) for step in self.steps.values())

@@ -1,231 +1,296 @@
-"""From counts to bounds. The certifier writes what this gives, and ``verify`` asks it again."""
+"""The closed table of claims about fixed predictors, which certify, verify and recount share.
 
-import math
-from collections.abc import Mapping, Sequence
+Which theorem applies depends on what was fixed before any count, so no choice has to be paid for.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
 
-from pacbayes.bounds.checks import clip_up, require
-from pacbayes.bounds.theorems import catoni_grid
-from pacbayes.certificate.digests import second_risk_digest
-from pacbayes.certificate.parts import Terms, Trials, pooled
+from pacbayes.bounds.betting import betting_bound
+from pacbayes.bounds.binomial import allowed_misses, clopper_pearson, exact_tail_bound
+from pacbayes.bounds.checks import check_count, require
+from pacbayes.bounds.theorems import Theorem, disintegrated_bound
+from pacbayes.certificate import randomized
+from pacbayes.certificate.evidence import Findings, Readings, histogram_of, lower_limit, mean_loss
 from pacbayes.certificate.record import (
     EXPORTS,
+    PREDICTORS,
+    Caveat,
     Certificate,
     Claim,
     ClaimPart,
-    ClaimTheorem,
     Deployed,
     Evidence,
     Part,
-    Predictor,
-    RandomizedPart,
-    RecordedTheorem,
-    SecondRisk,
-    Stratum,
 )
-from pacbayes.certificate.risks import PlainRisk, class_names, miss_limit
+from pacbayes.risks.base import Decision, Rate
 from pacbayes.support.errors import PACBayesError
 
-CLAIMS: tuple[tuple[Predictor, ClaimTheorem], ...] = (
-    ("draw", "disintegrated"),
-    ("draw", "test_set"),
-    ("vote", "factor_two"),
-    ("mean", "factor_two"),
-    ("mean", "disagreement"),
-    ("mean", "test_set"),
-    ("prior", "holdout"),
-    ("prior", "test_set"),
-)
+CONTRADICTION_LEVEL = 0.001
 
-DERIVED = {
-    "trials": "histogram",
-    "histogram": "parts, strata",
-    "strata": "risk",
-    "empirical_risk": "histogram, strata, block_size",
-    "delta_bound": "delta, priors_tried",
-    "delta_sampling": "delta, runs_tried",
-    "empirical_risk_upper": "histogram, strata, block_size, delta, runs_tried",
-    "catoni_grid": "theorem, n",
-    "parts": "risk, kl, each part's n and histogram, delta",
-    "bound": "theorem, kl, n, histogram, delta, priors_tried, runs_tried, prior.epsilon",
-}
-"""The fields of a certificate that ``Ingredients`` computes, and the fields they come from."""
+Key = tuple[str, str]
+"""A predictor and a theorem."""
 
 
 @dataclass(frozen=True)
-class Ingredients:
-    """All that the claims are computed from. ``counted`` has one entry a class, or just one."""
+class Kind:
+    """One theorem.
 
-    terms: Terms
-    counted: Sequence[Trials]
+    Attributes:
+        predictors: those that it can speak of.
+        applies: whether a run with these settings allows it.
+        evidence: its counts, or None if the run has none to offer.
+        bound: from one rate's counts to its bound in [0, 1], and the evidence to record. It is
+            given the certificate with that rate's share of δ.
+        rates: what it bounds. By default the risk's own rates, with equal shares of δ.
+    """
 
-    @classmethod
-    def of(cls, certificate: Certificate) -> "Ingredients":
-        c = certificate
-        terms = Terms(
-            format=c.format,
-            risk=c.risk,
-            grouped=c.unit == "group",
-            prior_kind=c.prior.kind,
-            epsilon=c.prior.epsilon,
-            theorem=c.theorem,
-            kl=c.kl,
-            block_size=c.block_size,
-            budget=c.budget,
-        )
-        sources: Sequence[Any] = c.parts if class_names(c.risk) else [c]
-        require(len(sources) == terms.part_count, "parts", len(sources), "one for each class")
-        return cls(terms, [_counted(source, terms) for source in sources])
+    predictors: tuple[str, ...]
+    applies: Callable[[Certificate, str], bool]
+    evidence: Callable[[Certificate, str, Findings], Readings | None]
+    bound: Callable[[Certificate, str, Rate, Evidence], tuple[float, Evidence]]
+    rates: Callable[[Certificate, str], Sequence[Rate]] = lambda c, p: _equal_shares(c, p)
 
-    @property
-    def histogram(self) -> dict[int, int]:
-        return pooled(part.histogram for part in self.counted)
 
-    @property
-    def strata(self) -> tuple[Stratum, ...]:
-        return () if class_names(self.terms.risk) else self.counted[0].strata
+def issued(c: Certificate, findings: Findings) -> Certificate:
+    """``c`` with every claim that the findings support, and the caveat if they contradict one."""
+    c = replace(c, thresholds=findings.bound.thresholds(c))
+    c = with_claims(c, dict(evidence_of(c, findings)), seen=findings.seen)
+    return replace(c, caveats=(*contradictions(c, c.checks + c.claims), *c.caveats))
 
-    @property
-    def trials(self) -> int:
-        return sum(self.histogram.values())
 
-    @property
-    def empirical_risk(self) -> float:
-        return self._mean([self.terms.estimate(part) for part in self.counted])
+def evidence_of(c: Certificate, findings: Findings) -> Iterator[tuple[Key, Readings]]:
+    for theorem, kind in CLAIMS.items():
+        for predictor in kind.predictors:
+            if kind.applies(c, predictor) and (counts := kind.evidence(c, predictor, findings)):
+                yield (predictor, theorem), counts
 
-    @cached_property
-    def empirical_risk_upper(self) -> float:
-        return self._mean([self.terms.upper_limit(part) for part in self.counted])
 
-    @property
-    def delta_bound(self) -> float:
-        return self.terms.share.bound
-
-    @property
-    def delta_sampling(self) -> float:
-        return self.terms.share.sampling
-
-    @property
-    def catoni_grid(self) -> tuple[float, ...]:
-        one_grid = self.terms.theorem == "catoni" and len(self.counted) == 1
-        return catoni_grid(self.counted[0].n) if one_grid else ()
-
-    @cached_property
-    def _bounds(self) -> list[float]:
-        return [self.terms.randomized(part) for part in self.counted]
-
-    @property
-    def bound(self) -> float:
-        return self._mean(self._bounds)
-
-    @property
-    def parts(self) -> tuple[RandomizedPart, ...]:
-        named = zip(class_names(self.terms.risk), self._bounds, self.counted, strict=False)
-        return tuple(
-            RandomizedPart(
-                name=name, bound=bound, n=part.n, histogram=dict(part.histogram), strata=part.strata
-            )
-            for name, bound, part in named
-        )
-
-    def claim(
-        self, predictor: Predictor, theorem: ClaimTheorem, counts: Sequence[Mapping[str, Any]]
-    ) -> Claim:
-        """The claim that follows from each part's ``counts``. It holds at the whole δ."""
-        terms = self.terms
-        if (predictor, theorem) not in CLAIMS or not terms.allows(theorem):
-            raise PACBayesError(f"The theorem {theorem} says nothing of {predictor} in this run.")
-        require(len(counts) == len(self.counted), "parts", len(counts), "one for each class")
-        results = [
-            self._claim_part(theorem, label, evidence) for label, evidence in enumerate(counts)
-        ]
-        named = zip(class_names(terms.risk), results, strict=False)
-        parts = tuple(ClaimPart(name=name, bound=b, evidence=e) for name, (b, e) in named)
-        return Claim(
-            predictor=predictor,
-            theorem=theorem,
-            bound=self._mean([bound for bound, _ in results]),
-            delta=terms.budget.delta,
-            evidence={} if parts else results[0][1],
-            parts=parts,
-        )
-
-    def _claim_part(
-        self, theorem: ClaimTheorem, label: int, counts: Mapping[str, Any]
-    ) -> tuple[float, Evidence]:
-        terms, trials = self.terms, self.counted[label]
-        if theorem == "factor_two":
-            return min(2 * self.bound, 1.0), {"randomized_bound": self.bound}
-        if theorem == "disagreement":
-            return terms.disagreement(trials, counts)
-        if theorem == "disintegrated":
-            return terms.draw(trials.n, counts)
-        if theorem == "holdout":
-            return terms.holdout(trials.n, counts, label)
-        return terms.test_set(counts)
-
-    def deployed(self, claims: Sequence[Claim]) -> Deployed:
-        """The best candidate's claim at its share of δ, and so one that holds at the whole δ."""
-        budget, options = self.terms.budget, []
-        for (predictor, theorem), weight in candidates(self.terms).items():
-            claim = next(
-                (c for c in claims if (c.predictor, c.theorem) == (predictor, theorem)), None
-            )
-            if claim is None:
-                raise PACBayesError(f"The claim {predictor}, {theorem} is missing.")
-            share = replace(budget, delta=weight * budget.delta)
-            narrowed = Ingredients(replace(self.terms, budget=share), self.counted)
-            options.append(narrowed.claim(predictor, theorem, claim.counts))
-        best = min(options, key=lambda claim: claim.bound)
-        thresholds = [counts["threshold"] for counts in best.counts if "threshold" in counts]
-        return Deployed(
+def with_claims(c: Certificate, evidence: dict[Key, Readings], *, seen: bool) -> Certificate:
+    """Counts on test rows that were ``seen`` in training give no claim, but can contradict one."""
+    claims = [make_claim(c, key, readings) for key, readings in evidence.items()]
+    withheld = [claim for claim in claims if claim.theorem == "test_set" and seen]
+    options = []
+    for key, weight in candidates(c).items():
+        if key not in evidence:
+            raise PACBayesError(f"The claim {', '.join(key)} is missing.")
+        options.append(make_claim(replace(c, delta=weight * c.delta), key, evidence[key]))
+    best = min(options, key=lambda claim: claim.bound)
+    return replace(
+        c,
+        claims=tuple(claim for claim in claims if claim not in withheld),
+        checks=tuple(_withheld(c, claim) for claim in withheld),
+        deployed=Deployed(
             predictor=best.predictor,
             theorem=best.theorem,
-            file=EXPORTS[best.predictor],
+            file=EXPORTS[best.predictor] if c.digests.prior else None,
             bound=best.bound,
-            delta=budget.delta,
+            delta=c.delta,
             parts=tuple(Part(name=part.name, bound=part.bound) for part in best.parts),
-            threshold=next(iter(thresholds), None),
-        )
-
-    def _mean(self, scaled: Sequence[float]) -> float:
-        mean = scaled[0] if len(scaled) == 1 else clip_up(math.fsum(scaled) / len(scaled))
-        return self.terms.risk.in_units(mean)
-
-
-def second_risk(
-    terms: Terms, risk: PlainRisk, theorem: RecordedTheorem, trials: Trials, *, noise: str
-) -> SecondRisk:
-    """The same posterior under the same ``terms``, with ``trials`` that count another loss."""
-    found = Ingredients(replace(terms, risk=risk, theorem=theorem), [trials])
-    return SecondRisk(
-        risk=risk,
-        theorem=theorem,
-        bound=found.bound,
-        empirical_risk=found.empirical_risk,
-        histogram=found.histogram,
-        digest=second_risk_digest(noise=noise, risk=risk),
+            threshold=next(iter(c.thresholds), None),
+        ),
     )
 
 
-def _counted(source: Certificate | RandomizedPart, terms: Terms) -> Trials:
-    if not source.strata:
-        return Trials(source.n, source.histogram)
-    sizes = [stratum.n for stratum in source.strata]
-    require(terms.can_stratify, "strata", sizes, "empty but for losses of 0 or 1 on single rows")
-    two = len(sizes) == 2 and all(sizes) and sum(sizes) == source.n
-    require(two, "strata", sizes, f"two, whose sizes make up n = {source.n}")
-    return Trials.of(source.strata)
+def candidates(c: Certificate) -> dict[Key, float]:
+    """The networks that may be deployed, with shares of δ that were fixed beforehand."""
+    shares = {("prior", "holdout"): 1 - c.draw_share, ("draw", "disintegrated"): c.draw_share}
+    return {key: share for key, share in shares.items() if share}
 
 
-def candidates(terms: Terms) -> dict[tuple[Predictor, ClaimTheorem], float]:
-    """The networks that may be deployed, with shares of δ that are fixed beforehand."""
-    if terms.format == 1:
-        return {("draw", "disintegrated"): 1.0}
-    if miss_limit(terms.risk) or terms.prior_kind == "fixed":
-        return {("prior", "holdout"): 1.0}
-    if terms.learnt:
-        return {("prior", "holdout"): 0.9, ("draw", "disintegrated"): 0.1}
-    return {("draw", "disintegrated"): 1.0}
+def make_claim(c: Certificate, key: Key, readings: Readings) -> Claim:
+    """The claim that follows from these counts. Each part takes the larger of its two readings."""
+    predictor, theorem = key
+    kind = CLAIMS.get(theorem)
+    if kind is None or predictor not in kind.predictors or not kind.applies(c, predictor):
+        raise PACBayesError(f"The theorem {theorem} says nothing of {predictor} in this run.")
+    rates = kind.rates(c, predictor)
+    for counts in readings:
+        require(len(counts) == len(rates), "parts", len(counts), "one for each class")
+    first, *others = results = [
+        [
+            kind.bound(replace(c, delta=rate.share * c.delta), predictor, rate, evidence)
+            for rate, evidence in zip(rates, counts, strict=True)
+        ]
+        for counts in readings
+    ]
+    bounds = [max(bound for bound, _ in part) for part in zip(*results, strict=True)]
+    parts = tuple(
+        ClaimPart(name=rate.name, bound=c.risk.in_units(bound), evidence=evidence)
+        for rate, bound, (_, evidence) in zip(rates, bounds, first, strict=True)
+        if rate.name
+    )
+    return Claim(
+        predictor=predictor,
+        theorem=theorem,
+        bound=randomized.mean_in_units(c, bounds),
+        delta=c.delta,
+        evidence={} if parts else first[0][1],
+        parts=parts,
+        distinct=tuple(evidence for other in others for _, evidence in other),
+    )
+
+
+def contradictions(c: Certificate, tests: Sequence[Claim]) -> Iterator[Caveat]:
+    """One caveat, if a network's test risk is above its claim by more than chance allows."""
+    tested = {claim.predictor: claim for claim in tests if claim.theorem == "test_set"}
+    claims: list[Claim | Deployed] = [c.deployed, *(x for x in c.claims if x.theorem != "test_set")]
+    for claim in (claim for claim in claims if claim.predictor in tested):
+        parts = claim.parts or [Part(name="", bound=claim.bound)]
+        for part, *readings in zip(parts, *tested[claim.predictor].readings, strict=True):
+            level = CONTRADICTION_LEVEL / len(parts)
+            least = c.risk.in_units(min(lower_limit(counts, level) for counts in readings))
+            if least > part.bound:
+                where = f" on the class {part.name!r}" if part.name else ""
+                cause = (
+                    "It has not carried forward to the later rows"
+                    if c.split.in_time
+                    else "Most likely the rows are not independent (if subjects repeat, set "
+                    "data.group), or the test rows come from elsewhere"
+                )
+                yield Caveat(
+                    kind="contradicted",
+                    text=f"The test rows contradict this certificate. They put the risk of the "
+                    f"{PREDICTORS[claim.predictor]}{where} above {least:,.4f}, which is more than "
+                    f"it claims. Do not quote it. {cause}.",
+                )
+                return
+
+
+def _withheld(c: Certificate, claim: Claim) -> Claim:
+    parts = tuple(replace(part, bound=c.risk.ceiling) for part in claim.parts)
+    return replace(claim, bound=c.risk.ceiling, parts=parts)
+
+
+def _equal_shares(c: Certificate, predictor: str) -> list[Rate]:
+    rates = c.risk.of(predictor).rates
+    return [Rate(rate.name, 1 / len(rates)) for rate in rates]
+
+
+def _checked(c: Certificate, predictor: str, counts: Evidence) -> Evidence:
+    """The counts alone, in the form that the risk and the unit call for."""
+    risk, n = c.risk.of(predictor), _number(counts, "rows")
+    check_count("rows", n, least=0)
+    if risk.levels == 1 and (c.unit == "row" or isinstance(risk, Decision)):
+        check_count("errors", errors := _number(counts, "errors"), least=0)
+        require(errors <= n, "errors", errors, f"at most {n}")
+        return {"errors": errors, "rows": n}
+    losses = counts.get("losses")
+    whole = isinstance(losses, dict) and sum(losses.values()) == n
+    require(whole, "evidence.losses", "this", f"a histogram of {n} losses")
+    return {"losses": losses, "rows": n}
+
+
+def _number(counts: Evidence, key: str) -> int:
+    require(isinstance(counts.get(key), int | float), f"evidence.{key}", None, "a number")
+    return counts[key]
+
+
+def _unseen(c: Certificate, evidence: Evidence, delta: float) -> tuple[float, Evidence]:
+    """For a fixed network on units that it never saw. Betting needs no independence."""
+    histogram, levels = histogram_of(evidence)
+    if not evidence["rows"]:
+        bound = 1.0
+    elif levels == 1 and not (c.split.in_time and not c.thresholds):
+        bound = clopper_pearson(errors=evidence["errors"], n=evidence["rows"], delta=delta)
+    else:
+        bound = betting_bound(histogram=histogram, levels=levels, delta=delta)
+    return bound, evidence | {"delta_spent": delta}
+
+
+def _holdout(
+    c: Certificate, predictor: str, rate: Rate, counts: Evidence
+) -> tuple[float, Evidence]:
+    evidence, delta = _checked(c, predictor, counts), c.budget.holdout
+    if rate.limit is None:
+        return _unseen(c, evidence, delta)
+    allowed = allowed_misses(positives=evidence["rows"], limit=rate.limit, delta=delta)
+    met = allowed is not None and evidence["errors"] <= allowed and bool(c.thresholds)
+    require(met, "evidence.errors", evidence["errors"], f"few enough for the limit {rate.limit}")
+    if rate.order_statistic:  # The count was fixed before the scores, and ties only lower it.
+        return _unseen(c, evidence | {"errors": allowed, "threshold": c.thresholds[-1]}, delta)
+    return rate.limit, evidence | {"delta_spent": delta}
+
+
+def _test_set(c: Certificate, predictor: str, _: Rate, counts: Evidence) -> tuple[float, Evidence]:
+    return _unseen(c, _checked(c, predictor, counts), c.budget.test_rows)
+
+
+def _draw(c: Certificate, predictor: str, _: Rate, counts: Evidence) -> tuple[float, Evidence]:
+    evidence, delta = _checked(c, predictor, counts), c.budget.draw
+    (histogram, levels), n, ratio = (
+        histogram_of(evidence),
+        evidence["rows"],
+        _number(counts, "log_ratio"),
+    )
+    evidence |= {"log_ratio": ratio, "delta_spent": delta}
+    if n < randomized.LEAST_UNITS:
+        return 1.0, evidence
+    if c.draw_theorem == "pac_bayes":
+        form: Theorem = "catoni" if c.theorem == "catoni" else "kl"
+        risk, epsilon = mean_loss(evidence), c.prior.epsilon
+        bound = disintegrated_bound(
+            form, risk=risk, log_ratio=ratio, n=n, delta=delta, epsilon=epsilon
+        )
+        return bound, evidence
+    suits = not c.prior.epsilon and (c.draw_theorem == "betting" or levels == 1)
+    require(suits, "draw_theorem", c.draw_theorem, "one that suits this prior and loss")
+    if c.draw_theorem == "exact_tail":
+        return exact_tail_bound(errors=histogram[1], n=n, log_ratio=ratio, delta=delta), evidence
+    return betting_bound(histogram=histogram, levels=levels, log_ratio=ratio, delta=delta), evidence
+
+
+def _factor_two(c: Certificate, *_: object) -> tuple[float, Evidence]:
+    assert c.bound is not None
+    return min(2 * c.bound, 1.0), {"randomized_bound": c.bound}
+
+
+def _disagreement(c: Certificate, _: str, rate: Rate, counts: Evidence) -> tuple[float, Evidence]:
+    """Three shares make up δ: the theorem, the trials, and the count of disagreements."""
+    differ, rows, budget = _number(counts, "disagreements"), _number(counts, "rows"), c.budget
+    delta = budget.bound_beside_disagreement
+    base = max(randomized.bound(c, trials, delta) for (trials,) in randomized.trials_of(c))
+    limit = clopper_pearson(errors=differ, n=rows, delta=budget.sampling)
+    derived = {"randomized_bound": base, "delta_spent": budget.sampling}
+    return min(base + limit, 1.0), {"disagreements": differ, "rows": rows} | derived
+
+
+def _with_ratio(c: Certificate, predictor: str, found: Findings) -> Readings:
+    ratio = {"log_ratio": found.log_ratio}
+    return [[counts | ratio for counts in each] for each in found.bound.counts(c, predictor)]
+
+
+def _plain_error(c: Certificate, predictor: str) -> bool:
+    return c.bound is not None and c.risk.plain_error
+
+
+CLAIMS = {
+    "disintegrated": Kind(("draw",), lambda c, _: c.bound is not None, _with_ratio, _draw),
+    "factor_two": Kind(
+        ("vote", "mean"),
+        _plain_error,
+        lambda c, predictor, found: [[{}]] if predictor == "vote" or found.head_only else None,
+        _factor_two,
+    ),
+    "disagreement": Kind(
+        ("mean",),
+        lambda c, p: _plain_error(c, p) and c.unit == "row" and not c.split.in_time,
+        lambda c, _, found: [[found.disagreement]] if found.disagreement else None,
+        _disagreement,
+    ),
+    "holdout": Kind(
+        ("prior",),
+        lambda c, _: c.prior.epsilon is None,  # A private prior saw the bound rows.
+        lambda c, predictor, found: found.bound.counts(c, predictor),
+        _holdout,
+        rates=lambda c, predictor: c.risk.of(predictor).rates,
+    ),
+    "test_set": Kind(
+        ("draw", "mean", "prior"),
+        lambda c, p: (
+            bool(c.digests.test_rows) and (c.prior.learnt if p == "prior" else c.bound is not None)
+        ),
+        lambda c, predictor, found: found.test.counts(c, predictor) if found.test else None,
+        _test_set,
+    ),
+}

@@ -3,10 +3,14 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pacbayes.certificate.risks import Risk
+from pacbayes.risks import Risk
+
+if TYPE_CHECKING:
+    from pacbayes.certificate.record import PriorRecord
 
 
 def digest(*values: object) -> str:
@@ -28,26 +32,19 @@ def arrays_digest(arrays: Mapping[str, np.ndarray]) -> str:
     )
 
 
-def split_digest(*, rows: int, fraction: float, seed: int, groups: int | None) -> str:
-    return digest("split", rows, float(fraction), seed, *([groups] if groups else []))
+def encoder_digest(description: Mapping[str, object]) -> str:
+    """Of all that ``inputs.json`` says about reading rows and naming classes."""
+    return digest("encoder", {key: value for key, value in description.items() if key != "model"})
 
 
 def prior_digest(
-    *,
-    tensors: str,
-    split: str,
-    rows: str,
-    kind: str,
-    epsilon: float | None,
-    risk: Risk,
-    family: str,
-    learn_std: str | None,
+    prior: "PriorRecord", risk: Risk, *, tensors: str, split: str, rows: str | None
 ) -> str:
     """The risk is sealed with the prior, since it too must be fixed before the bound rows."""
-    declared: list[object] = [] if risk.name == "error" else [risk.model_dump()]
-    if family != "gaussian" or learn_std:
-        declared += [family, learn_std]
-    return digest("prior", tensors, split, rows, kind, epsilon, *declared)
+    declared: list[object] = [] if risk.plain_error else [risk.model_dump()]
+    if prior.family != "gaussian" or prior.learn_std:
+        declared += [prior.family, prior.learn_std]
+    return digest("prior", tensors, split, rows, prior.kind, prior.epsilon, *declared)
 
 
 def noise_digest(*, prior: str, posterior: str, seeds: tuple[int, int]) -> str:

@@ -1,6 +1,8 @@
 """The certificate and its JSON form."""
 
 import json
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -8,32 +10,42 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
 from pacbayes.bounds.theorems import Theorem
-from pacbayes.certificate.budget import Budget
-from pacbayes.certificate.learnt_stds import LearntStds, Scope
-from pacbayes.certificate.risks import PlainRisk, Risk
+from pacbayes.certificate.budget import Budget, LearntStds, Scope
+from pacbayes.certificate.digests import digest
+from pacbayes.certificate.migration import FORMAT, as_stored, migrated
+from pacbayes.risks import AnyRisk, Risk, SecondRisk
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.files import json_text, read_json
 
-FORMAT = 2
-CERTIFICATE_FILE = "certificate.json"
+CERTIFICATE_FILE, INPUTS_FILE = "certificate.json", "inputs.json"
 EXPORTS = {"draw": "predictor.pt2", "prior": "prior.pt2"}
-SINCE_FORMAT_2 = ("deployed", "caveats", "risk", "unit", "parts", "strata", "also")
-PRIOR_SINCE_FORMAT_2 = ("family", "learn_std", "std_steps")
+
+PREDICTORS = {
+    "deployed": "deployed network",
+    "draw": "drawn network",
+    "mean": "mean network",
+    "prior": "prior's network",
+    "ensemble": "ensemble",
+    "randomized": "randomised predictor",
+    "vote": "exact vote",
+}
+"""What each is called in a sentence. All but the last can be run."""
 
 PriorKind = Literal["split", "random", "pretrained", "private", "fixed"]
-Family = Literal["gaussian", "laplace"]
 LEARNT_KINDS = ("split", "pretrained", "fixed")
-Predictor = Literal["draw", "vote", "mean", "prior"]
-ClaimTheorem = Literal["disintegrated", "factor_two", "disagreement", "test_set", "holdout"]
+Family = Literal["gaussian", "laplace"]
+Duplicates = Literal["both", "natural", "copies"]
 RecordedTheorem = Literal[Theorem, "betting"]
+
 Bound = Annotated[float, Field(ge=0)]
 Delta = Annotated[float, Field(gt=0, lt=1)]
 Whole = Annotated[int, Field(ge=0, le=2**53)]
 Count = Annotated[int, Field(ge=1, le=2**53)]
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
+Histogram = dict[Whole, Whole]
 Evidence = dict[str, Any]
-Counted = dict[str, Annotated[int, Field(ge=-(2**53), le=2**53)] | float | dict[Whole, Whole]]
+Counts = dict[str, Annotated[int, Field(ge=-(2**53), le=2**53)] | float | Histogram]
 
 
 class _Strict:
@@ -41,24 +53,11 @@ class _Strict:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Part(_Strict):
-    """One class's bound. A claim's parts hold together, and its bound is their mean."""
-
-    name: str
-    bound: Bound
-
-
-@dataclass(frozen=True, kw_only=True)
-class ClaimPart(Part):
-    evidence: Counted
-
-
-@dataclass(frozen=True, kw_only=True)
 class Stratum(_Strict):
     """``histogram`` maps a total loss to how many of the trials on these ``n`` units had it."""
 
     n: Whole
-    histogram: dict[Whole, Whole]
+    histogram: Histogram = field(repr=False)
 
     @property
     def trials(self) -> int:
@@ -66,36 +65,79 @@ class Stratum(_Strict):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RandomizedPart(Part):
-    n: Whole
-    histogram: dict[Whole, Whole] = field(repr=False)
+class Trials(Stratum):
+    """With ``strata``, the rows on which the mean network is right and those on which it errs,
+    ``histogram`` merely pools theirs: no estimate or limit may come from it.
+    """
+
     strata: tuple[Stratum, ...] = field(default=(), repr=False)
+
+    @staticmethod
+    def of(pieces: Sequence[Stratum]) -> "Trials":
+        strata = tuple(pieces) if pieces[1:] else ()
+        return Trials(n=sum(p.n for p in pieces), histogram=pooled(pieces), strata=strata)
+
+    @property
+    def pieces(self) -> tuple[Stratum, ...]:
+        """The strata, or all the units as one."""
+        return self.strata or (Stratum(n=self.n, histogram=self.histogram),)
+
+
+def pooled(pieces: Iterable[Stratum]) -> Histogram:
+    total: Counter[int] = Counter()
+    for piece in pieces:
+        total.update(piece.histogram)
+    return dict(sorted(total.items()))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Part(_Strict):
+    """The bound of one class or subgroup. A claim's parts hold together."""
+
+    name: str
+    bound: Bound
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClaimPart(Part):
+    evidence: Counts
+
+
+@dataclass(frozen=True, kw_only=True)
+class RandomizedPart(Trials, Part):
+    pass
 
 
 @dataclass(frozen=True, kw_only=True)
 class Claim(_Strict):
     """With probability 1 − ``delta``, the true risk of ``predictor`` is at most ``bound``."""
 
-    predictor: Predictor
-    theorem: ClaimTheorem
+    predictor: str
+    theorem: str
     bound: Bound
     delta: Delta
-    evidence: Counted
+    evidence: Counts
     parts: tuple[ClaimPart, ...] = ()
+    distinct: tuple[Counts, ...] = ()
 
     @property
     def counts(self) -> list[Evidence]:
         """The evidence of each part, or of the whole."""
         return [part.evidence for part in self.parts] or [self.evidence]
 
+    @property
+    def readings(self) -> list[list[Evidence]]:
+        """That, and the same on distinct rows if some repeat."""
+        return [self.counts, list(self.distinct)] if self.distinct else [self.counts]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Deployed(_Strict):
-    """The one claim to quote, for the one network to ship. The choice of it is paid for."""
+    """The one claim to quote, for the one network to ship. It allows for the choice of network."""
 
-    predictor: Predictor
-    theorem: ClaimTheorem
-    file: FileName
+    predictor: str
+    theorem: str
+    file: FileName | None
     bound: Bound
     delta: Delta
     parts: tuple[Part, ...] = ()
@@ -113,12 +155,18 @@ class Caveat(_Strict):
 @dataclass(frozen=True, kw_only=True)
 class PriorRecord(_Strict):
     kind: PriorKind
-    seed: int
-    epsilon: Annotated[float, Field(gt=0, le=1e100)] | None
-    statement: str | None
+    seed: int = 0
+    epsilon: Annotated[float, Field(gt=0, le=1e100)] | None = None
+    statement: str | None = None
     family: Family = "gaussian"
     learn_std: Scope | None = None
     std_steps: dict[str, Count] = field(default_factory=dict, hash=False)
+    keeps_wrappers: bool = False
+
+    @property
+    def learnt(self) -> bool:
+        """Whether it is a trained network, rather than a data-free or a private one."""
+        return self.kind in LEARNT_KINDS
 
     @property
     def learnt_stds(self) -> LearntStds:
@@ -126,15 +174,16 @@ class PriorRecord(_Strict):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SecondRisk(_Strict):
+class SecondClaim(_Strict):
     """The randomised predictor's bound on another risk. It holds by itself, at the whole δ."""
 
-    risk: Annotated[PlainRisk, Field(discriminator="name")]
+    risk: Annotated[SecondRisk, Field(discriminator="name")]
     theorem: RecordedTheorem
     bound: Bound
     empirical_risk: Bound
-    histogram: dict[Whole, Whole] = field(repr=False)
+    histogram: Histogram = field(repr=False)
     digest: Digest = field(repr=False)
+    distinct: tuple[Trials, ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,59 +192,86 @@ class SplitRecord(_Strict):
     fraction: Annotated[float, Field(ge=0, lt=1)]
     seed: Whole
     groups: Count | None = None
+    duplicates: Duplicates = "natural"
+    distinct: Whole | None = None
+    earlier: Whole | None = None
+    period: tuple[str, str] | None = None
+
+    @property
+    def in_time(self) -> bool:
+        return self.earlier is not None
+
+    @property
+    def digest(self) -> str:
+        recipe: list[object] = [self.rows, float(self.fraction), self.seed]
+        recipe += [self.groups] if self.groups else []
+        if self.in_time or self.distinct is not None:
+            recipe += [self.earlier, self.period, self.distinct]
+        return digest("split", *recipe)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Digests(_Strict):
-    prior: Digest
-    posterior: Digest
-    draw: Digest
-    noise: Digest
+    prior: Digest | None = None
+    posterior: Digest | None = None
+    draw: Digest | None = None
+    noise: Digest | None = None
     split: Digest
-    prior_rows: Digest
+    prior_rows: Digest | None = None
     bound_rows: Digest
-    test_rows: Digest | None
-    unlabelled_rows: Digest | None
+    test_rows: Digest | None = None
+    unlabelled_rows: Digest | None = None
+    encoder: Digest | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Certificate(_Strict):
-    """With probability 1 − ``delta``, the randomised predictor's true risk is at most ``bound``.
+    """A list of claims, of which ``deployed`` is the one to quote. docs/certificate.md has more.
 
-    ``deployed`` is the claim about the network to ship. docs/certificate.md describes each field.
+    If there is a posterior, then with probability 1 − ``delta`` the randomised predictor's true
+    risk is at most ``bound``. If not, that field and those that explain it are ``None``.
     """
 
     format: int = FORMAT
     deployed: Deployed
-    caveats: tuple[Caveat, ...]
-    risk: Annotated[Risk, Field(discriminator="name")]
+    scope: str
+    caveats: tuple[Caveat, ...] = ()
+    risk: Annotated[AnyRisk, Field(discriminator="name")]
+    classes: tuple[str, ...] = field(default=(), repr=False)
     unit: Literal["row", "group"]
-    predictor: Literal["randomized"] = "randomized"
-    bound: Bound
-    parts: tuple[RandomizedPart, ...]
-    delta: Delta
-    theorem: RecordedTheorem
     n: Annotated[int, Field(ge=2, le=2**53)]
-    kl: Annotated[float, Field(ge=0)]
-    empirical_risk: Bound
-    empirical_risk_upper: Bound
-    trials: Count
-    block_size: Count
-    histogram: dict[Whole, Whole] = field(repr=False)
-    strata: tuple[Stratum, ...] = field(default=(), repr=False)
-    gaussian_parameters: Count
-    delta_bound: Delta
-    delta_sampling: Delta
+    delta: Delta
     priors_tried: Count
     runs_tried: Count
-    catoni_grid: tuple[float, ...] = field(repr=False)
-    seed: int
+    seed: int = 0
     prior: PriorRecord
     split: SplitRecord
-    claims: tuple[Claim, ...] = field(repr=False)
-    also: SecondRisk | None = field(default=None, repr=False)
+    draw_share: Annotated[float, Field(ge=0, le=1)] = 0.0
+    draw_theorem: Literal["exact_tail", "betting", "pac_bayes"] | None = None
+    thresholds: tuple[float, ...] = ()
+    claims: tuple[Claim, ...] = field(default=(), repr=False)
+    checks: tuple[Claim, ...] = field(default=(), repr=False)
+
+    predictor: Literal["randomized"] | None = None
+    bound: Bound | None = None
+    parts: tuple[RandomizedPart, ...] = ()
+    theorem: RecordedTheorem | None = None
+    kl: Bound | None = None
+    gaussian_parameters: Count | None = None
+    empirical_risk: Bound | None = None
+    empirical_risk_upper: Bound | None = None
+    trials: Count | None = None
+    block_size: Count | None = None
+    histogram: Histogram | None = field(default=None, repr=False)
+    strata: tuple[Stratum, ...] = field(default=(), repr=False)
+    distinct: tuple[Trials, ...] = field(default=(), repr=False)
+    delta_bound: Delta | None = None
+    delta_sampling: Delta | None = None
+    catoni_grid: tuple[float, ...] = field(default=(), repr=False)
+    also: SecondClaim | None = field(default=None, repr=False)
+
     digests: Digests = field(repr=False)
-    assumptions: tuple[str, ...] = field(repr=False)
+    assumptions: tuple[str, ...] = field(default=(), repr=False)
     versions: dict[str, str] = field(repr=False)
     files: dict[FileName, Digest] = field(default_factory=dict, repr=False, compare=False)
 
@@ -205,22 +281,30 @@ class Certificate(_Strict):
         return Budget(delta=self.delta, priors_tried=self.priors_tried, runs_tried=self.runs_tried)
 
     @property
+    def deployed_risk(self) -> Risk:
+        """The risk that reads the deployed network's outputs: ``risk``, with any threshold."""
+        return self.risk.of(self.deployed.predictor)
+
+    @property
     def sampling_slack(self) -> float:
         """What estimating the empirical risk from trials adds to it."""
-        return self.empirical_risk_upper - self.empirical_risk
+        return (self.empirical_risk_upper or 0.0) - (self.empirical_risk or 0.0)
 
     @property
     def contradicted(self) -> bool:
         """Whether the test rows refute a claim. If so, quote none."""
-        return any(caveat.kind == "contradicted" for caveat in self.caveats)
+        return self.has_caveat("contradicted")
+
+    def has_caveat(self, kind: str) -> bool:
+        """Whether one of ``caveats`` is of this ``kind``."""
+        return any(caveat.kind == kind for caveat in self.caveats)
 
     def claim(self, predictor: str, theorem: str) -> Claim | None:
         """Find a claim about a fixed network.
 
         Args:
             predictor: ``"draw"``, ``"vote"``, ``"mean"`` or ``"prior"``.
-            theorem: ``"disintegrated"``, ``"factor_two"``, ``"disagreement"``, ``"test_set"`` or
-                ``"holdout"``.
+            theorem: such as ``"holdout"``, ``"disintegrated"`` or ``"test_set"``.
 
         Returns:
             The claim, or ``None`` if it was not issued.
@@ -230,18 +314,8 @@ class Certificate(_Strict):
 
     def to_json(self) -> str:
         """The text of ``certificate.json``."""
-        content: dict[str, Any] = asdict(self) | {"risk": self.risk.model_dump()}
-        if self.also:
-            content["also"]["risk"] = self.also.risk.model_dump()
-        if self.format == 1:  # Written back as it was read.
-            for key in SINCE_FORMAT_2:
-                del content[key]
-            for key in PRIOR_SINCE_FORMAT_2:
-                del content["prior"][key]
-            del content["split"]["groups"]
-            for claim in content["claims"]:
-                del claim["parts"]
-        return json_text(content)
+        text = json.dumps(asdict(self), default=lambda risk: risk.model_dump())
+        return json_text(as_stored(json.loads(text)))
 
     @classmethod
     def read(cls, path: str | Path) -> "Certificate":
@@ -250,44 +324,18 @@ class Certificate(_Strict):
         Args:
             path: ``certificate.json``, or the run's folder that holds it.
         """
-        path = Path(path).expanduser()
-        if path.is_dir():
-            path = path / CERTIFICATE_FILE
-            if not path.exists():
-                raise PACBayesError(
-                    f"{path.parent} holds no {CERTIFICATE_FILE}: not a finished run."
-                )
-        return _parse(read_json(path), path)
+        path = certificate_path(path)
+        content = json.dumps(migrated(read_json(path), path))
+        try:
+            return TypeAdapter(Certificate).validate_json(content, strict=True)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            where = ".".join(map(str, fault["loc"]))
+            raise PACBayesError(f"{path} has a bad field, {where}: {fault['msg']}.") from None
 
 
-def _parse(content: Any, path: Path) -> Certificate:
-    if not isinstance(content, dict) or type(content.get("format")) is not int:
-        raise PACBayesError(f"{path} is not a certificate: it has no whole number as its format.")
-    if content["format"] > FORMAT:
-        raise PACBayesError(
-            f"{path} has format {content['format']}, newer than the format {FORMAT} that this "
-            "version reads. Upgrade pacbayes."
-        )
-    if content["format"] < 1:
-        raise PACBayesError(f"{path} has format {content['format']}, which has never existed.")
-    if content["format"] == 1:
-        content = _format_2_fields(content, path) | content
-    try:
-        return TypeAdapter(Certificate).validate_json(json.dumps(content), strict=True)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        where = ".".join(map(str, fault["loc"]))
-        raise PACBayesError(f"{path} has a bad field, {where}: {fault['msg']}.") from None
-
-
-def _format_2_fields(content: dict[str, Any], path: Path) -> dict[str, Any]:
-    """What format 1 implied: the error on independent rows, with the drawn network deployed."""
-    if added := [key for key in SINCE_FORMAT_2 if key in content]:
-        raise PACBayesError(f"{path} has format 1, and so cannot have the field {added[0]}.")
-    try:
-        draw = next(claim for claim in content["claims"] if claim["theorem"] == "disintegrated")
-        deployed = {key: draw[key] for key in ("predictor", "theorem", "bound", "delta")}
-    except (KeyError, TypeError, StopIteration):
-        raise PACBayesError(f"{path} has a bad field, claims: the draw's is missing.") from None
-    implied = {"caveats": [], "risk": {"name": "error"}, "unit": "row", "parts": []}
-    return implied | {"deployed": deployed | {"file": EXPORTS["draw"]}}
+def certificate_path(path: str | Path) -> Path:
+    path = Path(path).expanduser()
+    if path.is_dir() and not (path / CERTIFICATE_FILE).exists():
+        raise PACBayesError(f"{path} holds no {CERTIFICATE_FILE}: not a finished run.")
+    return path / CERTIFICATE_FILE if path.is_dir() else path

@@ -1,12 +1,192 @@
-"""Which row goes where: a function of the units' count, a fraction and a seed alone."""
+"""Which row goes where. It depends on the rows' count, order and repeats, and on a seed."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from pacbayes.certificate.digests import bytes_digest
+from pacbayes.certificate.record import Caveat, Duplicates, SplitRecord
 from pacbayes.support.errors import PACBayesError
+
+STREAMS = ("prior", "test", "thinning", "subject's row", "ties")
+"""Each use of a split's seed has a stream of its own. The order is part of the format."""
+
+Description = dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """Labelled rows, as arrays with one entry a row.
+
+    Attributes:
+        inputs: as a reader found them: encoded already, or cells with a method ``take``.
+        labels: int64 classes, or numbers.
+        groups: a number for each row's subject.
+        times: when each row arose, if they are to be split in time.
+        keys: equal for rows with equal inputs, time included and identifiers aside.
+        subgroups: for each declared column, each row's value.
+        readings: if rows repeat, which of them count if that is natural, and which if not.
+    """
+
+    inputs: Any
+    labels: np.ndarray
+    groups: np.ndarray | None = None
+    times: np.ndarray | None = None
+    keys: np.ndarray | None = None
+    subgroups: Mapping[str, np.ndarray] = field(default_factory=dict)
+    readings: tuple[np.ndarray, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def take(self, rows: np.ndarray) -> "Sample":
+        """Those rows, without their inputs."""
+        columns = (self.groups, self.times, self.keys)
+        groups, times, keys = (None if each is None else each[rows] for each in columns)
+        subgroups = {name: values[rows] for name, values in self.subgroups.items()}
+        return Sample(None, self.labels[rows], groups, times, keys, subgroups)
+
+    @property
+    def masks(self) -> tuple[np.ndarray, ...]:
+        return self.readings or (np.ones(len(self), bool),)
+
+    def first_copies(self) -> np.ndarray:
+        """Which rows repeat no earlier row. Equal rows of different subjects are no repeats."""
+        first = np.zeros(len(self), bool)
+        first[np.unique(self._identities(), return_index=True)[1]] = True
+        return first
+
+    def with_readings(self, duplicates: Duplicates) -> "Sample":
+        """Rows that were not split by chance, read with and without their repeats."""
+        if duplicates == "natural" or (first := self.first_copies()).all():
+            return self
+        return replace(self, readings=(first,) if duplicates == "copies" else (*self.masks, first))
+
+    def without_copies(self) -> np.ndarray:
+        first, labels = self.first_copies(), self.labels.reshape(len(self), -1)
+        origins = np.unique(self._identities(), return_index=True, return_inverse=True)
+        if (differ := (labels != labels[origins[1][origins[2]]]).any(axis=1)).any():
+            raise PACBayesError(
+                f"data.duplicates=copies, but {differ.sum():,} row(s) repeat another's inputs with "
+                "a different label, so they are not mere copies. Leave data.duplicates unset."
+            )
+        return np.flatnonzero(first)
+
+    def one_row_a_subject(self, seed: int) -> "Sample":
+        """Independent rows from grouped ones: under each reading, a uniform row of each subject."""
+        if self.groups is None:
+            return self
+        order, readings = _generator(seed, "subject's row").permutation(len(self)), []
+        for mask in self.masks:
+            rows = order[mask[order]]
+            chosen = rows[np.unique(self.groups[rows], return_index=True)[1]]
+            readings.append(np.bincount(chosen, minlength=len(self)) > 0)
+        return replace(self, groups=None, readings=tuple(readings))
+
+    def _identities(self) -> np.ndarray:
+        keys = np.arange(len(self)) if self.keys is None else self.keys
+        if self.groups is None:
+            return keys
+        return number_groups(keys) * len(self) + number_groups(self.groups)
+
+
+class Encoder(NamedTuple):
+    """``fit`` is handed the prior's raw rows alone, and describes how ``encode`` reads any."""
+
+    fit: Callable[[Any], Description]
+    encode: Callable[[Any, Description], Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """What a reader returns: raw rows, an encoder that is not fitted, and how to split them.
+
+    Attributes:
+        classes: the labels' names. It is empty for numbers, or for classes that have no names.
+        written: for each label as the file writes it, the first row that has it.
+        description: plain JSON that says how to read new inputs, saved as ``inputs.json``.
+        unlabelled: reads further inputs, given that description with the encoder's.
+        test_fraction: the share of ``train`` to set aside, if there is no ``test``.
+        seed: the split's. By default it is a digest of the labels and of ``digest``.
+        digest: of the inputs' values as they were given. By default it is that of their keys.
+        time_name: a time as people write it.
+    """
+
+    train: Sample
+    test: Sample | None = None
+    classes: tuple[str, ...] = ()
+    written: Mapping[str, int] = field(default_factory=dict)
+    description: Description = field(default_factory=dict)
+    encoder: Encoder | None = None
+    unlabelled: Callable[[Description], Any] | None = None
+    test_fraction: float = 0.0
+    seed: int | Literal["labels"] | None = None
+    digest: str | None = None
+    duplicates: Duplicates = "both"
+    time_name: Callable[[float], str] = "{:.15g}".format
+    caveats: tuple[Caveat, ...] = ()
+
+
+class Division(NamedTuple):
+    """Positions in a task's rows. ``scored`` is the bound rows, and any more of ``readings``."""
+
+    prior: np.ndarray
+    scored: np.ndarray
+    readings: tuple[np.ndarray, ...]
+    test: np.ndarray
+    record: SplitRecord
+
+
+def divide(task: Task, share: Callable[[int], float]) -> Division:
+    """``share`` maps the number of training rows to the prior's share of them."""
+    for name in task.written.keys() & task.classes:
+        if task.train.labels[task.written[name]] != task.classes.index(name):
+            raise PACBayesError(f"The rows of the class {name!r} have another class's number.")
+    seed, held = _seed(task), task.test_fraction if task.test is None else 0.0
+    _check_share(held, "data.test_fraction")
+    kept = task.train.without_copies() if task.duplicates == "copies" else None
+    kept = np.arange(len(task.train)) if kept is None else kept
+    rows = task.train.take(kept)
+
+    if rows.times is None:
+        test, train = map(np.sort, _by_chance(rows, held, _generator(seed, "test")))
+    else:
+        train, test = map(np.sort, _in_time(rows, 1 - held, seed))
+    training = rows.take(train)
+    _check_share(fraction := share(len(train)), "prior.fraction")
+    if rows.times is None:
+        sides = _by_chance(training, fraction, _generator(seed, "prior"))
+    else:
+        sides = _in_time(training, fraction, seed)
+    prior, bound = (train[side] for side in sides)
+    _check_sizes(rows, prior, bound, fraction)
+
+    record = SplitRecord(
+        rows=len(train),
+        fraction=float(fraction),
+        seed=seed,
+        groups=None if rows.groups is None else _units(rows, train),
+        duplicates=task.duplicates,
+    )
+    if rows.times is not None:
+        first, last = rows.times[bound].min(), rows.times[bound].max()
+        overlap = len(prior) and rows.times[prior].max() >= first
+        period = None if overlap else (task.time_name(first), task.time_name(last))
+        record = replace(record, earlier=_units(rows, prior), period=period)
+
+    scored, readings = bound, ()
+    if task.duplicates == "both" and not (first := rows.first_copies()).all():
+        if rows.times is None and rows.groups is None:
+            prior, distinct = _thinned(rows, prior, test, seed)
+        else:
+            distinct = bound[first[bound]]
+        scored = np.concatenate([bound, np.setdiff1d(distinct, bound)])
+        readings = (np.arange(len(scored)) < len(bound), np.isin(scored, distinct))  # type: ignore[assignment]
+        record = replace(record, distinct=_units(rows, distinct))
+    return Division(kept[prior], kept[scored], readings, kept[test], record)
 
 
 def prior_count(*, rows: int, fraction: float) -> int:
@@ -15,66 +195,105 @@ def prior_count(*, rows: int, fraction: float) -> int:
     return math.floor(rows * fraction + 1e-9)
 
 
-def seed_from_labels(labels: np.ndarray) -> int:
-    """The default split seed for users' data. A hash stands in for a fresh draw.
-
-    With one seed for everyone, all files that are sorted by class would share one split's luck.
-    """
-    return int(bytes_digest(np.asarray(labels, dtype="<f8").tobytes())[:8], 16)
-
-
-def group_ids(names: Iterable[object]) -> np.ndarray:
-    """A number for each subject's name that is the same in every file."""
-    texts, index = np.unique(np.array([str(name) for name in names]), return_inverse=True)
-    return np.array([int(bytes_digest(t.encode())[:15], 16) for t in texts], np.int64)[index]
-
-
 def number_groups(groups: np.ndarray) -> np.ndarray:
     """Each row's subject as 0, 1, …, in order of first appearance, whatever they were called."""
     _, first, index = np.unique(groups, return_index=True, return_inverse=True)
     return first.argsort().argsort()[index].astype(np.int64)
 
 
-def split_indices(
-    *, rows: int, fraction: float, seed: int, groups: np.ndarray | None = None
-) -> tuple[np.ndarray, np.ndarray]:
-    """Positions of the prior rows and of the bound rows. With ``groups``, subjects are split."""
-    if not 0 <= fraction < 1:
-        raise PACBayesError(f"prior.fraction must be at least 0 and below 1, not {fraction}.")
-    units, name = (rows, "rows") if groups is None else (len(np.unique(groups)), "subjects")
-    count = prior_count(rows=units, fraction=fraction)
-    if units - count < 2 or (fraction > 0 and count < 2):
-        raise PACBayesError(
-            f"Too few {name}: {units} at prior.fraction={fraction} leave {count} for the prior and "
-            f"{units - count} for the bound, and each needs at least 2."
-        )
-    return _divide(_shuffled(units, seed, stream=0), count, groups)
+def _seed(task: Task) -> int:
+    """A hash stands in for a fresh draw. With the labels alone, sorted files would share one."""
+    if task.seed is not None and task.seed != "labels":
+        if not 0 <= task.seed < 2**32:
+            raise PACBayesError(f"split_seed must be between 0 and 2**32 - 1, not {task.seed}.")
+        return int(task.seed)
+    content, keys = np.asarray(task.train.labels, "<f8").tobytes(), task.train.keys
+    if task.seed is None:
+        content += task.digest.encode() if task.digest else np.asarray(keys, "<i8").tobytes()
+    return int(bytes_digest(content)[:8], 16)
 
 
-def holdout_indices(
-    *, rows: int, fraction: float, seed: int, groups: np.ndarray | None = None
-) -> tuple[np.ndarray, np.ndarray]:
-    """Positions of the training rows and of the rows set aside for testing, in file order."""
-    if not 0 <= fraction < 1:
-        raise PACBayesError(f"data.test_fraction must be at least 0 and below 1, not {fraction}.")
-    units = rows if groups is None else len(np.unique(groups))
-    count = prior_count(rows=units, fraction=fraction)
-    test, train = _divide(_shuffled(units, seed, stream=1), count, groups)
-    return np.sort(train), np.sort(test)
-
-
-def _divide(
-    order: np.ndarray, count: int, groups: np.ndarray | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """The rows of the first ``count`` units of ``order``, and of the rest, unit after unit."""
-    if groups is not None:
-        places = order.argsort()[number_groups(groups)]
-        order, count = places.argsort(kind="stable"), int((places < count).sum())
-    return order[:count], order[count:]
-
-
-def _shuffled(rows: int, seed: int, *, stream: int) -> np.ndarray:
-    if not 0 <= seed < 2**32:
-        raise PACBayesError(f"split_seed must be between 0 and 2**32 - 1, not {seed}.")
+def _generator(seed: int, stream: str) -> np.random.RandomState:
     # NumPy has frozen RandomState's stream, so a stored recipe gives the same split for ever.
-    return np.random.RandomState([seed, stream]).permutation(rows).astype(np.int64)
+    return np.random.RandomState([seed, STREAMS.index(stream)])
+
+
+def _units(rows: Sample, positions: np.ndarray) -> int:
+    return len(positions if rows.groups is None else np.unique(rows.groups[positions]))
+
+
+def _by_chance(rows: Sample, share: float, rng: np.random.RandomState) -> list[np.ndarray]:
+    units = _units(rows, np.arange(len(rows)))
+    return _cut(rows, rng.permutation(units), prior_count(rows=units, fraction=share))
+
+
+def _in_time(rows: Sample, share: float, seed: int) -> list[np.ndarray]:
+    """The earliest ``share`` of the rows, or of the subjects by their first rows, and the rest."""
+    assert rows.times is not None
+    subjects = np.arange(len(rows)) if rows.groups is None else number_groups(rows.groups)
+    starts = np.full(subjects.max() + 1, np.inf)
+    np.minimum.at(starts, subjects, rows.times)
+    shuffled = _generator(seed, "ties").permutation(len(starts))
+    order = shuffled[starts[shuffled].argsort(kind="stable")]
+    count = prior_count(rows=len(order), fraction=share)
+    if rows.groups is None and 0 < count < len(order):
+        cuts = np.flatnonzero(np.diff(starts[order])) + 1
+        if not len(cuts):
+            raise PACBayesError(
+                "There are too few distinct times to split the rows in time. Set data.time=true "
+                "to cut by the rows' order, or data.time=false if that order means nothing."
+            )
+        count = int(cuts[abs(cuts - count).argmin()])
+    # Shuffled within each side, so that the first of the prior's rows are a random slice.
+    return _cut(rows, shuffled[(order.argsort()[shuffled] >= count).argsort(kind="stable")], count)
+
+
+def _cut(rows: Sample, order: np.ndarray, count: int) -> list[np.ndarray]:
+    """The rows of the first ``count`` units of ``order``, and of the rest, unit after unit."""
+    if rows.groups is not None:
+        places = order.argsort()[number_groups(rows.groups)]
+        order, count = places.argsort(kind="stable"), int((places < count).sum())
+    return np.split(order.astype(np.int64), [count])
+
+
+def _thinned(
+    rows: Sample, prior: np.ndarray, test: np.ndarray, seed: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that the prior may learn from, and a uniform sample of the other distinct inputs.
+
+    The prior gets the inputs that occur an odd number of times on its side. An input with m copies
+    is of the others, and has a copy outside the test rows, with probability p(m). Keeping it with
+    probability min(p)/p(m) gives all inputs one chance, however often each was copied.
+    """
+    _, inputs, copies = np.unique(rows.keys, return_inverse=True, return_counts=True)  # type: ignore[call-overload]
+    odd = np.bincount(inputs[prior], minlength=len(copies)) % 2 == 1
+    f, t = len(prior) / len(rows), len(test) / len(rows)
+    chance = (1 + (1 - 2 * f) ** copies) / 2 - t**copies
+    rng = _generator(seed, "thinning")
+    candidates = rng.permutation(np.setdiff1d(np.arange(len(rows)), test))
+    drawn = np.sort(candidates[np.unique(inputs[candidates], return_index=True)[1]])
+    keep = ~odd[inputs[drawn]] & (
+        rng.random_sample(len(drawn)) * chance[inputs[drawn]] < chance.min()
+    )
+    learnt = prior[odd[inputs[prior]]]
+    if len(prior) and len(learnt) < 2:
+        raise PACBayesError(
+            f"The {len(rows):,} rows hold only {len(copies):,} distinct inputs, too few to learn "
+            "from if they may be copies. If they recur naturally, set data.duplicates=natural."
+        )
+    return learnt, drawn[keep]
+
+
+def _check_share(share: float, key: str) -> None:
+    if not 0 <= share < 1:
+        raise PACBayesError(f"{key} must be at least 0 and below 1, not {share}.")
+
+
+def _check_sizes(rows: Sample, prior: np.ndarray, bound: np.ndarray, fraction: float) -> None:
+    left, right = _units(rows, prior), _units(rows, bound)
+    if right < 2 or (fraction > 0 and left < 2):
+        raise PACBayesError(
+            f"Too few {'rows' if rows.groups is None else 'subjects'}: {left + right} at "
+            f"prior.fraction={fraction} leave {left} for the prior and {right} for the bound, and "
+            "each needs at least 2."
+        )

@@ -3,26 +3,30 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, is_dataclass, replace
+from dataclasses import dataclass, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pacbayes.certificate.claims import DERIVED, Ingredients, second_risk
-from pacbayes.certificate.contradiction import contradictions
+from pacbayes.certificate.claims import candidates, contradictions, make_claim, with_claims
 from pacbayes.certificate.digests import (
     arrays_digest,
     bytes_digest,
+    encoder_digest,
     noise_digest,
     prior_digest,
-    split_digest,
 )
-from pacbayes.certificate.parts import Terms, Trials
-from pacbayes.certificate.record import Certificate
-from pacbayes.certificate.risks import ClassError, Cost
-from pacbayes.certificate.split import prior_count
-from pacbayes.certificate.weights import WEIGHT_FILES, Weights, group
+from pacbayes.certificate.migration import is_intact, records_caveats
+from pacbayes.certificate.randomized import second_claim, trials_of, under_second_risk, with_trials
+from pacbayes.certificate.record import (
+    EXPORTS,
+    INPUTS_FILE,
+    Certificate,
+    certificate_path,
+)
+from pacbayes.certificate.scope import bound_units
+from pacbayes.certificate.weights import SIGNATURE, WEIGHT_FILES, Weights, group
 from pacbayes.support.errors import PACBayesError
-from pacbayes.support.files import read_file
+from pacbayes.support.files import read_file, read_json
 
 NEEDS_RECOUNT = (
     "the counts of errors, which need the data (--recount checks them)",
@@ -30,10 +34,10 @@ NEEDS_RECOUNT = (
 )
 NEVER_CHECKED = (
     "that the prior came from the rows it names: it is not trained again",
-    "what the .pt2 files compute: loading them would execute a pickle",
-    "the certificate's assumptions, above all that the rows are an i.i.d. sample",
-    "that the theorem, the format and the counts of priors and runs were fixed beforehand",
-    "the wording of those assumptions, of the caveats and of the user's statement",
+    "what the .pt2 files compute: they were compared when written, and loading them runs a pickle",
+    "the certificate's assumptions and scope",
+    "that the theorems, the shares of δ and the counts of priors and runs were fixed beforehand",
+    "a forgery that renews every digest: a certificate is not signed",
 )
 
 
@@ -58,7 +62,7 @@ class Mismatches(list[str]):
         ours, theirs = _members(recorded), _members(expected)
         if ours is not None and theirs is not None:
             for key in dict.fromkeys((*ours, *theirs)):
-                self.compare(field + key, ours.get(key), theirs.get(key), source)
+                self.compare((field + key).lstrip("."), ours.get(key), theirs.get(key), source)
         elif not _same(recorded, expected):
             self.append(
                 f"{field} is {_brief(recorded)}, but {_brief(expected)} follows from {source}"
@@ -89,172 +93,169 @@ def verify(run: str | Path | Certificate, *, exports: bool = True) -> Verificati
     Raises:
         PACBayesError: on any mismatch, naming the field.
     """
-    certificate = run if isinstance(run, Certificate) else Certificate.read(run)
-    found = Mismatches()
-    _check_record(certificate, found)
-    checked = [
-        "the bound and each further claim, recomputed from the recorded counts",
-        "the sharing of δ, and n against the split's recipe",
-    ]
+    c = run if isinstance(run, Certificate) else Certificate.read(run)
+    found, checked = Mismatches(), ["every claim, recomputed from the recorded counts"]
+    _check_settings(c, found)
+    c = _check_arithmetic(c, found)
+    checked.append("the sharing of δ, and n against the split's recipe")
     unchecked: tuple[str, ...] = (*NEEDS_RECOUNT, *NEVER_CHECKED)
     if isinstance(run, Certificate):
         found.refuse("The certificate")
-        unchecked = ("the weights, and so KL", *unchecked)
-        return Verification(_with_contradiction(certificate), tuple(checked), unchecked)
-    path = Path(run).expanduser()
-    folder = path if path.is_dir() else path.parent
-    names = [name for name in certificate.files if exports or not name.endswith(".pt2")]
-    if _check_files(certificate, folder, names, found):
-        _check_weights(certificate, Weights.read(folder, certificate.prior), found)
-    found.refuse(folder)
-    checked += [
-        f"the digests of {', '.join(names)}",
-        "KL and the drawn network's density ratio, recomputed from the weights",
-    ]
-    return Verification(_with_contradiction(certificate), tuple(checked), unchecked)
+        return Verification(c, tuple(checked), ("the weights, and so KL", *unchecked))
+    path = certificate_path(run)
+    checked += check_files(c, path.parent, found, exports=exports)
+    if not is_intact(read_json(path)):
+        found.append("digest is not that of the record: a field was changed or deleted")
+    found.refuse(path.parent)
+    return Verification(c, tuple(checked), unchecked)
 
 
-def _with_contradiction(certificate: Certificate) -> Certificate:
-    """Format 1 records no caveats, so relabelling a run as format 1 must not shed this one."""
-    if certificate.format > 1:
-        return certificate
-    terms = Ingredients.of(certificate).terms
-    refuted = contradictions(terms, certificate.claims, certificate.deployed)
-    return replace(certificate, caveats=tuple(refuted))
+def check_files(c: Certificate, folder: Path, found: Mismatches, *, exports: bool) -> list[str]:
+    """Returns what was checked."""
+    needed = [*WEIGHT_FILES[: 3 if c.digests.posterior else bool(c.digests.prior)], INPUTS_FILE]
+    present = [name for name in EXPORTS.values() if (folder / name).exists()]
+    names = [n for n in {*needed, *present, *c.files} if exports or not n.endswith(".pt2")]
+    faults = len(found)
+    for name in sorted(names):
+        if (folder / name).is_file():
+            actual = bytes_digest(read_file(folder / name))
+            found.compare(f"files.{name}", c.files.get(name), actual, "the file's bytes")
+        else:
+            found.append(f"files.{name}: the file is missing")
+    checked = [f"the digests of {', '.join(sorted(names))}"]
+    if len(found) > faults:
+        return checked
+    inputs = read_json(folder / INPUTS_FILE)
+    if c.classes:
+        found.compare("classes", c.classes, tuple(inputs.get("classes", ())), INPUTS_FILE)
+    if c.digests.encoder:
+        found.compare("digests.encoder", c.digests.encoder, encoder_digest(inputs), INPUTS_FILE)
+    if c.digests.prior:
+        _check_weights(c, Weights.read(folder, c), found)
+    if c.digests.posterior:
+        checked.append("KL and the drawn network's density ratio, recomputed from the weights")
+    return checked
 
 
-def _check_record(certificate: Certificate, found: Mismatches) -> None:
-    split, digests = certificate.split, certificate.digests
-    units = split.groups or split.rows
-    n = units - prior_count(rows=units, fraction=split.fraction)
-    found.compare("n", certificate.n, n, "split.rows, split.groups, split.fraction")
-    found.compare("unit", certificate.unit, "group" if split.groups else "row", "split.groups")
-    recipe = split_digest(**asdict(split))
-    found.compare("digests.split", digests.split, recipe, "split.rows, split.fraction, split.seed")
-    noise = _noise(certificate)
-    source = "seed, prior.seed, digests.prior, digests.posterior"
-    found.compare("digests.noise", digests.noise, noise, source)
-    if (certificate.prior.kind == "private") != (certificate.prior.epsilon is not None):
-        found.append("prior.epsilon must be given exactly when prior.kind is private")
-    if units > split.rows:
-        found.append(f"split.groups is {units}, more than split.rows")
-    if isinstance(certificate.risk, ClassError | Cost) and len(certificate.risk.classes) < 2:
-        found.append("risk.classes must name at least two classes")
-    if certificate.format == 1 and (
-        certificate.risk.name != "error"
-        or split.groups
-        or certificate.prior.kind == "fixed"
-        or certificate.prior.family != "gaussian"
-        or certificate.prior.learn_std
-        or certificate.claim("prior", "test_set")
-    ):
-        found.append("format is 1, which has no such risk, unit, prior or claims")
-    if certificate.prior.family != "gaussian" and certificate.block_size == 1:
-        found.append("block_size is 1, but only Gaussian weights allow a draw for each row")
-    # A subject may have rows of several classes.
-    sizes = [part.n for part in certificate.parts]
-    if sizes and not (max(sizes) <= n <= sum(sizes) if split.groups else sum(sizes) == n):
-        found.append(f"parts: their sizes {sizes} do not make up n = {n}")
-    with found.computing("parts or strata", "risk, unit, block_size, n"):
-        ingredients = Ingredients.of(certificate)
-        _check_claim_list(certificate, ingredients.terms, found)
-        _check_arithmetic(certificate, ingredients, found)
+def _check_settings(c: Certificate, found: Mismatches) -> None:
+    split, digests = c.split, c.digests
+    source = "split.rows, split.groups, split.fraction, split.seed"
+    found.compare("n", c.n, bound_units(split), source)
+    found.compare("unit", c.unit, "group" if split.groups else "row", source)
+    found.compare("digests.split", digests.split, split.digest, source)
+    block = (c.theorem, c.kl, c.block_size, c.bound, c.draw_theorem, digests.posterior)
+    if digests.posterior:
+        seeds = (c.prior.seed, c.seed)
+        noise = noise_digest(prior=str(digests.prior), posterior=digests.posterior, seeds=seeds)
+        source = "seed, prior.seed, digests.prior, digests.posterior"
+        found.compare("digests.noise", digests.noise, noise, source)
+    faults = {
+        "theorem, kl, block_size, bound, draw_theorem and digests.posterior go together": len(
+            {field is None for field in block}
+        )
+        > 1,
+        "prior.epsilon must be given exactly when prior.kind is private": (
+            (c.prior.kind == "private") != (c.prior.epsilon is not None)
+        ),
+        "split.groups is more than split.rows": (split.groups or 0) > split.rows,
+        "risk.classes must name at least two classes": len(getattr(c.risk, "classes", "ab")) < 2,
+        "block_size is 1, but only Gaussian weights allow a draw for each row": (
+            c.prior.family != "gaussian" and c.block_size == 1
+        ),
+        "draw_share must be 0, 0.1 or 1": c.draw_share not in (0, 0.1, 1),
+    }
+    found.extend(fault for fault, present in faults.items() if present)
+    if not found:
+        _check_counts(c, found)
 
 
-def _check_claim_list(certificate: Certificate, terms: Terms, found: Mismatches) -> None:
-    digests = certificate.digests
-    for index, claim in enumerate(certificate.claims):
-        unlabelled = claim.theorem == "disagreement" and digests.unlabelled_rows
-        if claim.theorem in ("test_set", "disagreement") and not (digests.test_rows or unlabelled):
-            found.append(f"claims[{index}] needs held-out rows, but digests.test_rows is null")
-        if certificate.claim(claim.predictor, claim.theorem) is not claim:
+def _check_counts(c: Certificate, found: Mismatches) -> None:
+    """Counts on the bound rows must be of all of them, under every reading."""
+    sizes = [c.n] if c.split.distinct is None else [c.n, c.split.distinct]
+    counted = {"parts": [[t.n for t in each] for each in trials_of(c)]} if c.bound else {}
+    for index, claim in enumerate(c.claims):
+        if claim.theorem in ("holdout", "disintegrated"):
+            rows = [[counts.get("rows", -1) for counts in each] for each in claim.readings]
+            counted[f"claims[{index}].evidence.rows"] = rows
+        if c.claim(claim.predictor, claim.theorem) is not claim:
             found.append(f"claims[{index}] repeats an earlier claim")
-    # Leaving one out would hide a contradiction.
-    for predictor in terms.tested if digests.test_rows else ():
-        if not certificate.claim(predictor, "test_set"):
+        held_out = c.digests.test_rows or c.digests.unlabelled_rows
+        if claim.theorem == "disagreement" and not held_out:
+            found.append(f"claims[{index}] needs held-out rows, but digests.test_rows is null")
+    for field, readings in counted.items():
+        whole = len(readings) == len(sizes) and all(
+            # A subject may have rows of several classes.
+            all(isinstance(size, int) for size in parts)
+            and (max(parts) <= n <= sum(parts) if c.split.groups else sum(parts) == n)
+            for n, parts in zip(sizes, readings, strict=False)
+        )
+        if not whole:
+            found.append(f"{field}: the sizes {readings} do not make up n = {sizes}")
+    # Leaving out a count on the test rows would hide a contradiction.
+    tested = {claim.predictor for claim in c.claims + c.checks if claim.theorem == "test_set"}
+    for predictor, _ in candidates(c) if c.digests.test_rows else ():
+        if predictor not in tested:
             found.append(f"claims lacks the test_set claim of {predictor}")
 
 
-def _check_arithmetic(
-    certificate: Certificate, ingredients: Ingredients, found: Mismatches
-) -> None:
-    for field, source in DERIVED.items():
-        with found.computing(field, source):
-            found.compare(field, getattr(certificate, field), getattr(ingredients, field), source)
-    for index, claim in enumerate(certificate.claims):
-        path, counted = f"claims[{index}]", ", ".join(claim.counts[0])
-        source = f"its evidence ({counted}) and the main record"
-        with found.computing(path, source):
-            expected = ingredients.claim(claim.predictor, claim.theorem, claim.counts)
-            found.compare(path, claim, expected, source)
-    if also := certificate.also:
-        with found.computing("also", source := "its risk, its histogram and the main record"):
-            trials, noise = Trials(certificate.n, also.histogram), certificate.digests.noise
-            second = second_risk(ingredients.terms, also.risk, also.theorem, trials, noise=noise)
-            found.compare("also", also, second, source)
+def _check_arithmetic(c: Certificate, found: Mismatches) -> Certificate:
+    """Returns the record, with the caveat of a contradiction if its format has no place for it."""
     if found:
-        return
-    deployed = ingredients.deployed(certificate.claims)
-    found.compare("deployed", certificate.deployed, deployed, "the claims, at their shares of δ")
-    if certificate.format > 1:
-        refuted = any(contradictions(ingredients.terms, certificate.claims, deployed))
-        found.compare("caveats: contradicted", certificate.contradicted, refuted, "the test rows")
+        found.refuse("The certificate")
+    source = "theorem, kl, n, histogram, strata, block_size, delta, priors_tried, runs_tried"
+    if c.bound is not None:
+        with found.computing("bound", source):
+            found.compare("", c, with_trials(c, trials_of(c)), source)
+    if also := c.also:
+        with found.computing("also", source := "its risk, its histogram and the main record"):
+            second = under_second_risk(c)
+            found.compare("also", also, second_claim(second, trials_of(second)), source)
+    for index, claim in enumerate(c.claims):
+        source = f"its evidence ({', '.join(claim.counts[0])}) and the main record"
+        with found.computing(f"claims[{index}]", source):
+            expected = make_claim(c, (claim.predictor, claim.theorem), claim.readings)
+            found.compare(f"claims[{index}]", claim, expected, source)
+    if found:
+        return c
+    with found.computing("deployed", source := "the claims, at their shares of δ"):
+        evidence = {(each.predictor, each.theorem): each.readings for each in c.claims + c.checks}
+        found.compare("", c, with_claims(c, evidence, seen=bool(c.checks)), source)
+        refuted = tuple(contradictions(c, c.claims + c.checks))
+        if not records_caveats(c.format):
+            return replace(c, caveats=refuted)
+        found.compare("caveats: contradicted", c.contradicted, bool(refuted), "the test rows")
+    return c
 
 
-def _noise(certificate: Certificate) -> str:
-    digests, seeds = certificate.digests, (certificate.prior.seed, certificate.seed)
-    return noise_digest(prior=digests.prior, posterior=digests.posterior, seeds=seeds)
-
-
-def _check_files(
-    certificate: Certificate, folder: Path, names: list[str], found: Mismatches
-) -> bool:
-    faults = len(found)
-    for name in dict.fromkeys((*WEIGHT_FILES, *names)):
-        if (folder / name).is_file():
-            actual = bytes_digest(read_file(folder / name))
-            found.compare(f"files.{name}", certificate.files.get(name), actual, "the file's bytes")
-        else:
-            found.append(f"files.{name}: the file is missing")
-    return len(found) == faults
-
-
-def _check_weights(certificate: Certificate, weights: Weights, found: Mismatches) -> None:
-    digests, prior = certificate.digests, certificate.prior
-    sealed = prior_digest(
-        tensors=arrays_digest(weights.prior),
-        split=digests.split,
-        rows=digests.bound_rows if prior.kind == "private" else digests.prior_rows,
-        kind=prior.kind,
-        epsilon=prior.epsilon,
-        risk=certificate.risk,
-        family=prior.family,
-        learn_std=prior.learn_std,
-    )
-    source = (
-        "the weights, risk, prior.kind, prior.epsilon, prior.family, prior.learn_std and the "
-        "digests of the split and rows"
-    )
+def _check_weights(c: Certificate, weights: Weights, found: Mismatches) -> None:
+    digests = c.digests
+    rows = digests.bound_rows if c.prior.kind == "private" else digests.prior_rows
+    tensors = arrays_digest({k: v for k, v in weights.prior.items() if k != SIGNATURE})
+    sealed = prior_digest(c.prior, c.risk, tensors=tensors, split=digests.split, rows=rows)
+    source = "the weights, risk, prior.kind, prior.epsilon, prior.family, and the rows' digests"
     found.compare("digests.prior", digests.prior, sealed, source)
+    if not digests.posterior:
+        return
     for field, recorded, expected in (
         ("digests.posterior", digests.posterior, arrays_digest(weights.gaussians)),
         ("digests.draw", digests.draw, arrays_digest(weights.draw)),
-        ("gaussian_parameters", certificate.gaussian_parameters, weights.count),
-        ("kl", certificate.kl, weights.kl),
+        ("gaussian_parameters", c.gaussian_parameters, weights.count),
+        ("kl", c.kl, weights.kl),
     ):
         found.compare(field, recorded, expected, "the weights")
     shapes = sorted(mean.ndim for mean in group(weights.posterior, "mean").values())
-    one_linear_layer = shapes in ([2], [1, 2]) and certificate.block_size == 1
-    for index, claim in enumerate(certificate.claims):
-        for counts in claim.counts if claim.theorem == "disintegrated" else ():
-            field = f"claims[{index}].evidence.log_ratio"
-            found.compare(field, counts.get("log_ratio"), weights.log_ratio, "the weights")
+    one_linear_layer = shapes in ([2], [1, 2]) and c.block_size == 1
+    for index, claim in enumerate(c.claims):
+        for counts in (counts for each in claim.readings for counts in each):
+            if "log_ratio" in counts:
+                field = f"claims[{index}].evidence.log_ratio"
+                found.compare(field, counts["log_ratio"], weights.log_ratio, "the weights")
         if (claim.predictor, claim.theorem) == ("mean", "factor_two") and not one_linear_layer:
             found.append(f"claims[{index}] needs the head to be the only Gaussian layer")
 
 
 def _members(value: Any) -> dict[str, Any] | None:
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | list):
         return {f"[{index}]": member for index, member in enumerate(value)}
     fields = vars(value) if is_dataclass(value) else value
     return {f".{key}": v for key, v in fields.items()} if isinstance(fields, dict) else None
@@ -268,4 +269,4 @@ def _same(recorded: Any, expected: Any) -> bool:
 
 
 def _brief(value: Any) -> str:
-    return f"{value[:12]}…" if isinstance(value, str) else repr(value)
+    return f"{value[:12]}…" if isinstance(value, str) and len(value) == 64 else f"{value!r:.80}"

@@ -17,14 +17,16 @@ from pacbayes.bounds.divergences import (
     laplace_log_ratio,
     log_density_ratio,
 )
-from pacbayes.certificate.learnt_stds import LearntStds
-from pacbayes.certificate.record import Family, PriorRecord
+from pacbayes.certificate.budget import LearntStds
+from pacbayes.certificate.record import Certificate, Family
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.files import read_file
 
 Arrays = Mapping[str, np.ndarray]
 Array = TypeVar("Array")
 WEIGHT_FILES = ("prior.safetensors", "posterior.safetensors", "draw.safetensors")
+SIGNATURE = "signature/draw"
+"""Outputs on made-up rows, with which loading checks that the network's code is unchanged."""
 KL = {"gaussian": gaussian_kl, "laplace": laplace_kl}
 LOG_RATIO = {"gaussian": log_density_ratio, "laplace": laplace_log_ratio}
 
@@ -46,9 +48,10 @@ class Weights:
     learnt_stds: LearntStds
 
     @classmethod
-    def read(cls, folder: Path, record: PriorRecord) -> "Weights":
-        prior, posterior, draw = (_read(folder / name) for name in WEIGHT_FILES)
-        return cls(prior, posterior, draw, record.family, record.learnt_stds)
+    def read(cls, folder: Path, c: Certificate) -> "Weights":
+        """Without a posterior, the last two are empty."""
+        prior, posterior, draw = (_read(folder / n) if n in c.files else {} for n in WEIGHT_FILES)
+        return cls(prior, posterior, draw, c.prior.family, c.prior.learnt_stds)
 
     @property
     def names(self) -> list[str]:

@@ -10,16 +10,27 @@ from torch import Tensor, nn
 from pacbayes.certifier.networks import (
     BATCH_NORMS,
     eval_copy,
+    gives_probabilities,
     jittered,
     load_tensors,
     same_logits,
     signature,
     tensors,
 )
+from pacbayes.certifier.predictors import Predictors
+from pacbayes.certifier.rows import Inputs
+from pacbayes.certifier.split import SealedSplit
+from pacbayes.risks import Risk
 from pacbayes.support.devices import full_precision
 from pacbayes.support.errors import PACBayesError, named_error
 
 MIXES = "mixes the rows of a batch in eval mode, so a row's prediction depends on other rows"
+DEPENDS = (
+    "a row gets other logits among all the bound rows, or in a trial's batch, than among a few, so "
+    "it mixes the rows of large batches, remembers earlier rows, computes something else when its "
+    "layers run one by one, or its cached features are wrong (set PACBAYES_FEATURES=off)"
+)
+PROBE_ROWS, PROBE_BATCHES = 7, 4
 
 
 def refuse(problems: Sequence[str]) -> None:
@@ -29,22 +40,55 @@ def refuse(problems: Sequence[str]) -> None:
 
 
 def find_problems(
-    network: nn.Module, gaussian: Sequence[str], rows: Tensor, *, classes: int | None
+    network: nn.Module, gaussian: Sequence[str], rows: Tensor, risk: Risk, classes: int
 ) -> list[str]:
-    """Run copies of ``network`` on a few rows, and list all that rules out a certificate.
-
-    ``classes`` is None for a regression.
-    """
+    """Run copies of ``network`` on a few rows, and list all that rules out a certificate."""
     problems = list(_visible_problems(network))
     try:
         with full_precision():
-            problems += _running_problems(network, gaussian, rows, classes)
+            problems += _running_problems(network, gaussian, rows, risk, classes)
     except Exception as error:  # A user's forward may fail in any way.
         reason = named_error(error)
         problems.append(
             f"it fails on {rows.dtype} rows of shape {tuple(rows.shape[1:])} ({reason})"
         )
     return problems
+
+
+def check_outputs(network: nn.Module, risk: Risk, rows: Inputs) -> None:
+    if risk.needs_logits and gives_probabilities(network, rows[:1]):
+        problem = (
+            f"it gives probabilities, and risk={risk.name} would take a softmax of those (leave "
+            "out its last softmax, or make it a LogSoftmax)"
+        )
+        refuse([problem])
+
+
+def check_rows_apart(
+    predictors: Predictors, split: SealedSplit, features: Inputs, names: Sequence[str]
+) -> dict[str, Tensor]:
+    """These networks' outputs on the bound rows, unless a row's are seen to depend on others'."""
+    prior, sampler, inputs = predictors.prior, predictors.sampler, split.scored_rows.inputs
+    weights, risk = predictors.fixed[names[0]], prior.risk.of(names[0])
+    network, probe = eval_copy(prior.network, weights), inputs[: 2 * PROBE_ROWS + 1]
+    refuse(find_problems(network, list(weights), probe, risk, split.class_count(risk)))
+    scores = {name: predictors.scores(name, features) for name in names}
+
+    # Those were computed in two halves and in large batches, by copies that have met every row.
+    generator, logits = torch.Generator().manual_seed(0), scores[names[0]]
+    batches = torch.randperm(len(inputs), generator=generator).split(len(probe))[:PROBE_BATCHES]
+    with full_precision():
+        afresh = torch.cat([eval_copy(network)(inputs[index]) for index in batches])
+    if not same_logits(logits[torch.cat(batches)], afresh):
+        refuse([DEPENDS])
+
+    # Trials have a batch size of their own. Per-row ones on stored features run only known layers.
+    if weights and (sampler.block_size > 1 or not isinstance(features, Tensor)):
+        size = sampler.block_size * sampler.trials_a_call(features)
+        index = torch.randint(len(inputs), (size,), generator=generator)
+        if not same_logits(sampler.batch_logits(weights, features[index]), logits[index]):
+            refuse([DEPENDS])
+    return scores
 
 
 def _visible_problems(network: nn.Module) -> Iterator[str]:
@@ -65,17 +109,15 @@ def _visible_problems(network: nn.Module) -> Iterator[str]:
 
 
 def _running_problems(
-    original: nn.Module, gaussian: Sequence[str], rows: Tensor, classes: int | None
+    original: nn.Module, gaussian: Sequence[str], rows: Tensor, risk: Risk, classes: int
 ) -> Iterator[str]:
     network = eval_copy(original)
     logits = network(rows.clone())
-    if not isinstance(logits, Tensor) or logits.ndim != 2 or len(logits) != len(rows):
+    if not isinstance(logits, Tensor) or logits.shape[:1] != rows.shape[:1]:
         got = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
         yield f"it must return logits of shape (rows, classes), not {got}"
-    elif classes is None and logits.shape[1] != 1:
-        yield f"it gives {logits.shape[1]} outputs, and a regression needs one"
-    elif classes and logits.shape[1] < classes:
-        yield f"it gives {logits.shape[1]} logits for {classes} classes"
+    elif problem := risk.shape_problem(logits.shape, classes):
+        yield problem
     elif not logits.isfinite().all():
         yield "it gives NaN or infinite logits"
     elif dependence := _dependence_problems(network, rows):

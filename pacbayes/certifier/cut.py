@@ -52,12 +52,12 @@ class Cut:
     def __init__(self, network: nn.Module, gaussian: Sequence[str], example: Tensor) -> None:
         # Made-up rows: what is found here shapes the prior, so no bound row may have a say.
         rows = made_up_rows(example)
-        trial = jittered(network, gaussian)
+        scratch = jittered(network, gaussian)
         with full_precision():
-            faithful = (c for c in (_tapped, _chained) if _is_faithful(c, trial, gaussian, rows))
-            cut = next(faithful, _uncut)
+            faithful = (c for c in (_tapped, _chained) if _is_faithful(c, scratch, gaussian, rows))
+            cut = next(faithful, _uncut) if gaussian else _all_stem
             self.stem, self.body = cut(network, gaussian)
-            stem, body = cut(trial, gaussian)
+            stem, body = cut(scratch, gaussian)
             flat = [] if cut is _uncut else _flat_inputs(body, stem(rows.clone()))
         parameters = {network.get_parameter(name): name for name in gaussian}
         self.names = {parameters[p]: n for n, p in self.body.named_parameters() if p in parameters}
@@ -116,7 +116,7 @@ class Cut:
                 lambda at: compute(inputs[torch.tensor(at)]), torch.arange(len(inputs))
             )
         features, done = first.new_empty((len(inputs), *first.shape[1:])), 0
-        cache = runtime.feature_cache if first.ndim == 2 else None
+        cache = runtime.feature_cache if first.ndim == 2 and self.names else None
         fetch = cache(stem, compute, runtime.device) if cache else compute
         with runtime.bar("Fixed features", len(inputs)) as advance:
             for batch in chunks(inputs):
@@ -136,6 +136,10 @@ Cutter = Callable[[nn.Module, Sequence[str]], Halves]
 
 def _uncut(network: nn.Module, gaussian: Sequence[str]) -> Halves:
     return nn.Sequential(), nn.Sequential(_Opaque(network))
+
+
+def _all_stem(network: nn.Module, gaussian: Sequence[str]) -> Halves:
+    return nn.Sequential(_Opaque(network)), nn.Sequential(nn.Identity())
 
 
 def _chained(network: nn.Module, gaussian: Sequence[str]) -> Halves:

@@ -153,13 +153,13 @@ def learns_nothing(module: nn.Module, example: Tensor) -> bool:
     """Whether ``module`` has nothing to train, and does the same in train mode as in eval mode."""
     if any(parameter.requires_grad for parameter in module.parameters()):
         return False
-    rows, trial = made_up_rows(example), eval_copy(module)
+    rows, scratch = made_up_rows(example), eval_copy(module)
     with full_precision(), seeded("probe"), suppress(Exception):
-        before = trial(rows.clone())
-        trial.train()
-        during = trial(rows.clone())
-        trial.eval()
-        return torch.equal(before, during) and torch.equal(before, trial(rows.clone()))
+        before = scratch(rows.clone())
+        scratch.train()
+        during = scratch(rows.clone())
+        scratch.eval()
+        return torch.equal(before, during) and torch.equal(before, scratch(rows.clone()))
     return False
 
 

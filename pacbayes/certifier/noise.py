@@ -41,7 +41,7 @@ def unit_noise(family: Family, shape: Sequence[int], **options: Any) -> Tensor:
 class Gaussians:
     """Means and stds in float32 on the CPU, by parameter name. With ``family`` they define Q.
 
-    ``std_steps`` is the posterior's choice among the priors of ``certificate/learnt_stds.py``.
+    ``std_steps`` is the posterior's choice among the priors of ``LearntStds``.
     """
 
     means: Mapping[str, Tensor]

@@ -3,159 +3,156 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from pacbayes.certificate import Certificate, Claim, Verification
-from pacbayes.certificate.claims import Ingredients
-from pacbayes.certificate.parts import LEAST_UNITS, Trials
-from pacbayes.certificate.risks import Risk
+from pacbayes.certificate import Certificate, Claim, Verification, randomized
+from pacbayes.certificate.claims import evidence_of
+from pacbayes.certificate.evidence import Findings, Scored
+from pacbayes.certificate.migration import records_caveats
+from pacbayes.certificate.record import Trials
 from pacbayes.certificate.verification import NEVER_CHECKED, Mismatches
-from pacbayes.certifier.assumptions import check_second_outputs
 from pacbayes.certifier.certifier import Certifier
-from pacbayes.certifier.losses import whole_losses
-from pacbayes.certifier.noise import Gaussians
-from pacbayes.certifier.prior import Prior
-from pacbayes.certifier.rows import Inputs, Rows
-from pacbayes.certifier.split import Split
-from pacbayes.certifier.threshold import Threshold
+from pacbayes.certifier.checks import check_outputs
+from pacbayes.certifier.predictors import Predictors
+from pacbayes.certifier.split import SealedSplit
 from pacbayes.certifier.trials import MonteCarlo
+from pacbayes.risks.base import LEVELS, Decision, Risk
 from pacbayes.support.devices import environment
 from pacbayes.support.errors import PACBayesError
-from pacbayes.support.runtime import Runtime
 
 SIGMAS = 4.0
 """Two honest counts differ by more standard errors than this about once in 16,000."""
 ROUNDING = 1e-4
 """How far other hardware may move an output, as a share of it or of the row's two highest."""
 LEAST_ROW_TRIALS, LEAST_BLOCK_TRIALS = 100_000, 2_000
+READ_ALIKE = ("classes", "shape", "dtype", "white", "mask", "frame_columns", "layout")
+"""What the data says of itself, and ``inputs.json`` must say too."""
+
+
+def check_same_rows(c: Certificate, split: SealedSplit) -> None:
+    found = Mismatches()
+    if c.split.groups and not split.record.groups:
+        raise PACBayesError("This run was split by subject. Pass its groups too.")
+    found.compare("digests.prior_rows", c.digests.prior_rows, split.prior_digest, "these rows")
+    found.compare("digests.bound_rows", c.digests.bound_rows, split.bound_digest, "these rows")
+    if found:
+        raise PACBayesError(f"This is not the data that was certified: {'; '.join(found)}.")
 
 
 def recount_claims(
-    before: Verification,
-    prior: Prior,
-    gaussians: Gaussians,
-    draw: Mapping[str, Tensor],
-    *,
-    split: Split,
-    test: Rows | None,
-    unlabelled: Inputs | None,
-    runtime: Runtime,
+    before: Verification, predictors: Predictors, split: SealedSplit
 ) -> Verification:
     """Count every loss of a verified run again, and replay its trials. Raises on any mismatch."""
-    record = before.certificate
-    digests, found = record.digests, Mismatches()
-    if (digests.test_rows and test is None) or (digests.unlabelled_rows and unlabelled is None):
+    c, found, stored = before.certificate, Mismatches(), predictors.prior.description
+    check_same_rows(c, split)
+    if (c.digests.test_rows and split.test is None) or (
+        c.digests.unlabelled_rows and split.unlabelled is None
+    ):
         raise PACBayesError("This run has claims on test or unlabelled rows. Pass those rows too.")
-    test = test if digests.test_rows else None
-    unlabelled = unlabelled if digests.unlabelled_rows else None
+    split = split.with_held_out(None, None)
+    split.test = split.test if c.digests.test_rows else None
+    split.unlabelled = split.unlabelled if c.digests.unlabelled_rows else None
+    for key in split.description.keys() & READ_ALIKE:
+        found.compare(f"inputs.json: {key}", stored.get(key), split.description[key], "this data")
 
-    certifier = Certifier(prior, gaussians, split, seed=record.seed, runtime=runtime, draw=draw)
-    found.compare("digests", digests, certifier.digests(test, unlabelled), "this data")
-    found.compare("block_size", record.block_size, certifier.sampler.block_size, "the network")
-    found.compare("split", record.split, split.record, "this data")
-    recorded = {caveat.kind for caveat in record.caveats}
-    for caveat in certifier.screen(test, unlabelled)[2]:
-        if record.format == 1:  # It has no place for them.
-            record = replace(record, caveats=(*record.caveats, caveat))
-        elif caveat.kind not in recorded:
+    certifier = Certifier(predictors, split)
+    digests = replace(certifier.digests(), encoder=c.digests.encoder)
+    found.compare("digests", c.digests, digests, "this data")
+    found.compare("split", c.split, split.record, "this data")
+    findings, doubts = certifier.findings()
+    for caveat in (caveat for caveat in doubts if not c.has_caveat(caveat.kind)):
+        if records_caveats(c.format):
             found.append(f"caveats lacks {caveat.kind}: {caveat.text}")
+        c = replace(c, caveats=(*c.caveats, caveat))
     found.refuse("The run")
 
-    replay = _Replay(record, certifier, found)
-    replay.check_draw()
-    for trials, part in zip(Ingredients.of(record).counted, certifier.parts, strict=True):
-        replay.check_trials(trials, part)
-    if also := record.also:
-        check_second_outputs(prior, split, also.risk)
-        replay.check_trials(Trials(record.n, also.histogram), *certifier.parts_of(also.risk))
-    replay.check_claims(test, unlabelled)
+    replay = _Replay(c, certifier, found)
+    if predictors.draw:
+        replay.check_posterior()
+    replay.check_claims(findings)
     found.refuse("The run")
     checked = (*before.checked, "the rows' digests, and the prior's seal on them", *replay.checked)
-    return Verification(record, tuple(dict.fromkeys(checked)), (*replay.unchecked, *NEVER_CHECKED))
-
-
-def certified_split(record: Certificate, train_set: Any, groups: Any = None) -> Split:
-    """The split of ``train_set`` that ``record`` speaks of. Refuses any other rows."""
-    split = Split(train_set, fraction=record.split.fraction, seed=record.split.seed, groups=groups)
-    if record.split.groups and not split.groups:
-        raise PACBayesError("This run was split by subject. Pass its groups too.")
-    found, digests = Mismatches(), record.digests
-    found.compare("digests.prior_rows", digests.prior_rows, split.prior_digest, "these rows")
-    found.compare("digests.bound_rows", digests.bound_rows, split.bound_digest, "these rows")
-    if found:
-        raise PACBayesError(f"This is not the data that was certified: {'; '.join(found)}.")
-    return split
+    return Verification(c, tuple(dict.fromkeys(checked)), (*replay.unchecked, *NEVER_CHECKED))
 
 
 class _Replay:
     """Counts must match exactly, unless the run was made with other software or hardware."""
 
-    def __init__(self, record: Certificate, certifier: Certifier, found: Mismatches) -> None:
-        self.record, self.certifier, self.found = record, certifier, found
-        self.terms = Ingredients.of(record).terms
+    def __init__(self, c: Certificate, certifier: Certifier, found: Mismatches) -> None:
+        self.record, self.certifier, self.found = c, certifier, found
+        self.predictors = certifier.predictors
         self.checked: list[str] = []
         self.unchecked: list[str] = []
         self.changes = ", ".join(
-            f"{key} was {record.versions.get(key)} and is {value}"
-            for key, value in environment(certifier.runtime.device).items()
-            if record.versions.get(key) != value
+            f"{key} was {c.versions.get(key)} and is {value}"
+            for key, value in environment(self.predictors.runtime.device).items()
+            if c.versions.get(key) != value or "unknown" in value
         )
 
-    def check_draw(self) -> None:
-        certifier = self.certifier
-        again = certifier.noise.weights(certifier.gaussians, "draw")
-        if all(torch.allclose(again[name], t, 1e-9, 1e-30) for name, t in certifier.draw.items()):
+    def check_posterior(self) -> None:
+        c, p = self.record, self.predictors
+        self.found.compare("block_size", c.block_size, p.sampler.block_size, "the network")
+        again = p.noise.weights(p.gaussians, "draw")
+        if all(torch.allclose(again[name], t, 1e-9, 1e-30) for name, t in p.draw.items()):
             self.checked.append("that the drawn network is the first draw, not a chosen one")
-        elif self.record.versions.get("torch") != torch.__version__:
+        elif c.versions.get("torch") != torch.__version__:
             self.unchecked.append(f"that the drawn network is the first draw ({self.changes})")
         else:
             self.found.append("draw.safetensors is not the draw that digests.noise gives")
+        self.found.refuse("The run")
+        self._check_trials(c)
+        if also := c.also:
+            check_outputs(p.prior.network, also.risk, p.prior.example)
+            self._check_trials(randomized.under_second_risk(c))
 
-    def check_trials(self, recorded: Trials, part: MonteCarlo) -> None:
-        self.found.compare("parts: n", recorded.n, len(part.population), "these rows")
-        if recorded.n < LEAST_UNITS or recorded.n != len(part.population):
-            return
-        runs = part.strata(self.certifier.mean_errs) if recorded.strata else [part]
+    def _check_trials(self, c: Certificate) -> None:
         exact, faults = True, len(self.found)
+        for reading in zip(randomized.trials_of(c), self.certifier.samplers(c.risk), strict=True):
+            for recorded, whole in zip(*reading, strict=True):
+                self.found.compare("parts: n", recorded.n, len(whole.population), "these rows")
+                if randomized.LEAST_UNITS <= recorded.n == len(whole.population):
+                    exact &= self._replayed_exactly(c, recorded, whole)
+        if len(self.found) == faults:
+            self.checked.append(
+                f"all {sum((c.histogram or {}).values()):,} trials, replayed exactly"
+                if exact
+                else f"the trials, statistically: noise or a near-tie differs, as {self.changes}"
+            )
+
+    def _replayed_exactly(self, c: Certificate, recorded: Trials, whole: MonteCarlo) -> bool:
+        runs = whole.strata(self.certifier.mean_errs) if recorded.strata else [whole]
+        exact, faults, most = True, len(self.found), randomized.largest_loss(c)
         for index, (old, run) in enumerate(zip(recorded.pieces, runs, strict=True)):
             path, size = f"strata[{index}]." if recorded.strata else "", len(run.population)
-            if old.n != size and not (self.changes and abs(old.n - size) <= self._near_ties(part)):
-                self.found.compare(f"{path}n", old.n, size, "the mean network's errors")
-                continue
-            new = run.stratum(old.trials, runtime=self.certifier.runtime) if size else None
+            if old.n != size:
+                rows = whole.features.take(whole.population.positions)
+                outputs = self.predictors.scores("mean", rows.inputs).numpy()
+                if not self.changes or abs(old.n - size) > _near_ties(
+                    c, "mean", outputs, rows.labels.numpy()
+                ):
+                    self.found.compare(f"{path}n", old.n, size, "the mean network's errors")
+                    continue
+            new = run.stratum(old.trials, runtime=self.predictors.runtime) if size else None
             exact &= new == old
-            most = replace(self.terms, risk=part.risk).most_a_trial
             if new and not (self.changes and _compatible(old.histogram, new.histogram, most)):
                 source = "replaying the trials"
                 self.found.compare(f"{path}histogram", old.histogram, new.histogram, source)
-        if exact:
-            count = self.record.trials if part.risk == self.record.risk else old.trials
-            self.checked.append(f"all {count:,} trials, replayed exactly")
-        elif len(self.found) == faults:
-            self.checked.append(
-                f"the trials, statistically: their noise or a near-tie differs, as {self.changes}"
-            )
-            self._check_limit(recorded, runs)
+        if not exact and len(self.found) == faults:
+            self._check_limit(c, recorded, runs)
+        return exact
 
-    def _near_ties(self, part: MonteCarlo) -> int:
-        """How many of its rows other rounding could move from one stratum to the other."""
-        certifier, rows = self.certifier, part.features.take(part.population.positions)
-        outputs = certifier.sampler.logits(certifier.gaussians.means, rows.inputs)
-        return _room_for_rounding(certifier.risk, outputs, _wobble(outputs), rows.labels)
-
-    def _check_limit(self, recorded: Trials, runs: Sequence[MonteCarlo]) -> None:
+    def _check_limit(self, c: Certificate, recorded: Trials, runs: Sequence[MonteCarlo]) -> None:
         """Few trials are compatible with almost anything, so test their limit against many.
 
         Strata always get this test: one of them may have few trials, or another size than here.
         """
-        terms = replace(self.terms, risk=runs[0].risk)
-        most, limit = terms.most_a_trial, terms.upper_limit(recorded)
-        trials = LEAST_ROW_TRIALS if self.record.block_size == 1 else LEAST_BLOCK_TRIALS
-        if not recorded.strata and sum(recorded.histogram.values()) >= trials:
+        most, limit = randomized.largest_loss(c), randomized.upper_limit(c, recorded)
+        trials = LEAST_ROW_TRIALS if c.block_size == 1 else LEAST_BLOCK_TRIALS
+        if not recorded.strata and recorded.trials >= trials:
             return
         risk = variance = 0.0
         for run in runs:
@@ -167,66 +164,68 @@ class _Replay:
                 f"empirical_risk_upper is {limit:.4f}, but fresh trials give a risk of {risk:.4f}"
             )
 
-    def check_claims(self, test: Rows | None, unlabelled: Inputs | None) -> None:
-        recounted = {(p, t): c for p, t, c in self.certifier.evidence(self.terms, test, unlabelled)}
-        for index, claim in enumerate(self.record.claims):
-            path, parts = f"claims[{index}]", recounted.get((claim.predictor, claim.theorem))
-            if parts is None:
-                self.found.append(f"{path}: the conditions of {claim.theorem} do not hold")
-            for recorded, counts in zip(claim.counts, parts or (), strict=False):
-                for key, value in counts.items():
-                    old = recorded[key]
-                    if (
-                        old != value
-                        and self.changes
-                        and self._excused(claim, key, old, value, test)
+    def check_claims(self, findings: Findings) -> None:
+        c, scale = self.record, float(np.abs(findings.bound.outputs["prior"]).max())
+        thresholds = findings.bound.thresholds(c)
+        if not (self.changes and np.allclose(c.thresholds, thresholds, ROUNDING, ROUNDING * scale)):
+            self.found.compare("thresholds", c.thresholds, thresholds, "recounting")
+        if findings.seen and any(claim.theorem == "test_set" for claim in c.claims):
+            self.found.append("claims holds test_set claims, but those rows were seen in training")
+        recounted = dict(evidence_of(c, findings))
+        for index, claim in enumerate(c.claims + c.checks):
+            readings = recounted.get((claim.predictor, claim.theorem))
+            if readings is None or len(readings) != len(claim.readings):
+                self.found.append(f"claims[{index}]: the conditions of {claim.theorem} do not hold")
+                continue
+            scored = (
+                findings.test if index >= len(c.claims) or claim.theorem == "test_set" else None
+            )
+            for recorded, counts in zip(chain(*claim.readings), chain(*readings), strict=True):
+                for key, new in counts.items():
+                    path, old = f"claims[{index}].evidence.{key}", recorded.get(key)
+                    if old == new or (key == "errors" and "threshold" in recorded and new < old):
+                        continue
+                    if self.changes and self._excused(
+                        claim, key, old, new, scored or findings.bound
                     ):
                         self.checked.append(
-                            f"{path}.evidence.{key}, statistically: it differs a little here, from "
-                            f"other noise or near-ties, as {self.changes}"
+                            f"{path}, statistically: it differs a little here, from other noise or "
+                            f"near-ties, as {self.changes}"
                         )
                     else:
-                        self.found.compare(f"{path}.evidence.{key}", old, value, "recounting")
+                        self.found.compare(path, old, new, "recounting")
         self.checked.append("the errors and disagreements of every fixed network, recounted")
 
-    def _excused(self, claim: Claim, key: str, old: Any, new: Any, test: Rows | None) -> bool:
+    def _excused(self, claim: Claim, key: str, old: Any, new: Any, scored: Scored) -> bool:
         """Whether other noise or other rounding explains a difference."""
         if key == "disagreements":
             return _compatible_counts(old, new)
-        if key not in ("errors", "losses", "threshold"):
+        if key not in ("errors", "losses", "rows") or claim.predictor not in scored.outputs:
             return False
-        certifier = self.certifier
-        rows = test if test and claim.theorem == "test_set" else certifier.split.bound_rows
-        means = {"mean": certifier.gaussians.means, "prior": certifier.prior.means}
-        features = certifier.prior.cut.features(rows.inputs, certifier.runtime)
-        outputs = certifier.sampler.logits(means.get(claim.predictor, certifier.draw), features)
-        if key == "threshold":
-            return abs(old - new) <= ROUNDING * float(outputs.abs().max())
-        wobble = _wobble(outputs)
-        if claim.predictor == "prior" and self.record.deployed.threshold is not None:
-            outputs = Threshold(certifier.risk, self.record.deployed.threshold)(outputs)
-        room = _room_for_rounding(certifier.risk, outputs, wobble, rows.labels)
-        if key == "errors":
+        c, outputs = self.record, scored.outputs[claim.predictor]
+        room = _near_ties(c, claim.predictor, outputs, scored.sample.labels)
+        if key != "losses":
             return abs(old - new) <= room
         if sum(old.values()) != sum(new.values()):
             return False
         ranked = (np.repeat(sorted(h), [h[loss] for loss in sorted(h)]) for h in (old, new))
-        gap = int(np.abs(np.subtract(*ranked)).sum())
-        return gap <= room * (self.terms.levels // certifier.risk.levels)
+        return int(np.abs(np.subtract(*ranked)).sum()) <= room * (LEVELS // c.risk.levels)
 
 
-def _wobble(outputs: Tensor) -> Tensor:
-    """The row's largest size would be the wrong scale: a masked class would tie all the others."""
-    leaders = outputs.topk(min(2, outputs.shape[1]), dim=1).values
-    return ROUNDING * outputs.abs().maximum(leaders.abs().amax(dim=1, keepdim=True))
+def _near_ties(c: Certificate, predictor: str, outputs: np.ndarray, labels: np.ndarray) -> int:
+    """By how much the rows' whole losses move, in all, if rounding moves any one output."""
+    risk: Risk = c.risk.of(predictor)
 
+    def losses(outputs: np.ndarray) -> np.ndarray:
+        decided = risk.decide(outputs, c.thresholds) if isinstance(risk, Decision) else outputs
+        return np.stack([each * mask + mask for mask, each in risk.counted(decided, labels)])
 
-def _room_for_rounding(risk: Risk, outputs: Tensor, wobble: Tensor, labels: Tensor) -> int:
-    """By how much the rows' whole losses move, in all, if any one output moves by ``wobble``."""
-    losses, moved = whole_losses(risk, outputs, labels), torch.zeros(len(labels), dtype=torch.int64)
-    for step in (*torch.eye(outputs.shape[1]), *-torch.eye(outputs.shape[1])):
-        moved = moved.maximum((whole_losses(risk, outputs + step * wobble, labels) - losses).abs())
-    return int(moved.sum())
+    # The row's largest size would be the wrong scale: a masked class would tie all the others.
+    leaders = np.abs(np.sort(outputs, axis=1)[:, -2:]).max(axis=1, keepdims=True)
+    error, before, moved = ROUNDING * np.maximum(np.abs(outputs), leaders), losses(outputs), 0
+    for step in (*np.eye(outputs.shape[1]), *-np.eye(outputs.shape[1])):
+        moved = np.maximum(moved, np.abs(losses(outputs + step * error) - before).max(axis=0))
+    return int(np.sum(moved))
 
 
 def _compatible_counts(recorded: int, replayed: int) -> bool:

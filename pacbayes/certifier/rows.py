@@ -3,13 +3,15 @@
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from pacbayes.certificate.split import number_groups
+from pacbayes.certificate.evidence import Population
+from pacbayes.certificate.split import Sample, number_groups
 from pacbayes.support.errors import PACBayesError
 
 MEMORY_LIMIT = 2**31
@@ -48,7 +50,10 @@ Inputs = Tensor | LazyInputs
 def take(inputs: Inputs, index: Tensor) -> Inputs:
     """A subset that shares no memory with the other rows, and cannot be asked for them."""
     if isinstance(inputs, LazyInputs):
-        return LazyInputs(lambda at: inputs[index[list(at)]], torch.arange(len(index)))
+        read, positions = inputs.read, inputs.positions[index]
+        subset = LazyInputs(lambda at: read(positions[list(at)].tolist()), torch.arange(len(index)))
+        subset.hashes.extend([inputs.hashes[row] for row in index.tolist() if inputs.hashes])
+        return subset
     return inputs[index]
 
 
@@ -98,6 +103,24 @@ def fingerprints(inputs: Inputs) -> np.ndarray:
     return np.array(hashes, dtype="S16")
 
 
+def keys_of(inputs: Inputs) -> np.ndarray:
+    """64 bits of each row's hash."""
+    return fingerprints(inputs).view("<i8")[::2]
+
+
+def pick(population: Population, count: int, generator: torch.Generator) -> Tensor:
+    """Rows drawn independently: a uniform unit, and then a uniform row of it."""
+
+    def uniform(limit: np.ndarray | int) -> np.ndarray:
+        # With a small upper limit torch reduces 32 random bits, which favours the first rows.
+        return torch.randint(2**62, (count,), generator=generator).numpy() % limit
+
+    at, sizes = uniform(len(population)), population.sizes
+    if sizes is not None:
+        at = (sizes.cumsum() - sizes)[at] + uniform(sizes[at])
+    return torch.from_numpy(population.positions[at])
+
+
 def _hashes(batch: Tensor) -> list[bytes]:
     rows = batch.detach().cpu().contiguous().numpy().reshape(len(batch), batch.shape[1:].numel())
     return [hashlib.sha256(row.data).digest()[:16] for row in rows]
@@ -128,6 +151,19 @@ class Rows(Dataset[tuple[Tensor, float]]):
         if self.groups is not None and len(self.groups) != len(self.labels):
             raise PACBayesError(f"There are {len(self.labels)} rows but {len(self.groups)} groups.")
 
+    @classmethod
+    def of(cls, inputs: Inputs, sample: Sample) -> "Rows":
+        groups = None if sample.groups is None else torch.from_numpy(sample.groups)
+        return cls(inputs, torch.from_numpy(sample.labels), groups)
+
+    def sample(self) -> Sample:
+        groups = None if self.groups is None else self.groups.numpy()
+        return Sample(self.inputs, self.labels.cpu().numpy(), groups)
+
+    def population(self) -> Population:
+        groups = None if self.groups is None else self.groups.numpy()
+        return Population.of(np.ones(len(self), bool), groups)
+
     def __len__(self) -> int:
         return len(self.labels)
 
@@ -146,3 +182,10 @@ class Rows(Dataset[tuple[Tensor, float]]):
         subjects = np.zeros(0) if self.groups is None else number_groups(self.groups.numpy())
         rest = labels.tobytes() + subjects.astype("<i8").tobytes()
         return hashlib.sha256(inputs_digest(self.inputs).encode() + rest).hexdigest()
+
+
+def describe(kind: str, inputs: Inputs) -> dict[str, Any]:
+    """The part of ``inputs.json`` that every kind of row has."""
+    example = inputs[:1]
+    dtype = str(example.dtype).removeprefix("torch.")
+    return {"kind": kind, "shape": list(example.shape[1:]), "dtype": dtype}

@@ -1,88 +1,88 @@
 """Making a prior: a learner is handed the permitted rows alone, and its result is sealed."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pacbayes.certificate.learnt_stds import Scope
-from pacbayes.certificate.record import Family, PriorKind
-from pacbayes.certificate.risks import CrossEntropy, Risk, miss_limit
-from pacbayes.certifier.assumptions import GIVES_PROBABILITIES, check_combination
-from pacbayes.certifier.checks import find_problems, refuse, stored_copy
+from pacbayes.certificate.digests import digest
+from pacbayes.certificate.record import PriorRecord
+from pacbayes.certifier.checks import PROBE_ROWS, check_outputs, find_problems, refuse, stored_copy
 from pacbayes.certifier.cut import Cut
-from pacbayes.certifier.losses import class_count, settle_risk
 from pacbayes.certifier.networks import (
     HEAD,
     choose_gaussian,
     eval_copy,
-    gives_probabilities,
     is_constant,
     jittered,
     scale_of,
     tensors,
 )
 from pacbayes.certifier.noise import check_std
-from pacbayes.certifier.prior import DEFAULT_EPSILON, Prior, rows_seen, set_private_head
-from pacbayes.certifier.rows import Rows
-from pacbayes.certifier.split import Split
-from pacbayes.support.devices import check_memory, full_precision
+from pacbayes.certifier.prior import Prior, rows_seen
+from pacbayes.certifier.rows import Rows, chunks, keys_of
+from pacbayes.certifier.split import SealedSplit
+from pacbayes.risks import Risk
+from pacbayes.support.devices import check_memory
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.runtime import QUIET, Runtime, seeded
 
-RELATIVE_STD = {"split": 0.02, "pretrained": 0.05, "random": 0.5, "private": 1.0, "fixed": 0.05}
+if TYPE_CHECKING:
+    from pacbayes.training.settings import PriorSettings
+
+RELATIVE_STD = {"split": 0.02, "pretrained": 0.05, "random": 0.5, "private": 1.0}
+DEFAULT_EPSILON = 0.1  # It costs about ε²/2 = 0.005 nats a row.
 PRETRAINED_STATEMENT = "The network's initial weights never saw these rows."
-PROBE_ROWS = 7
 
 Builder = Callable[[Tensor, int], tuple[nn.Module, Mapping[str, Tensor]]]
 """From a batch of zeros and a seed to a plain network, and the stds that it declares."""
+
 Learner = Callable[[nn.Module, Rows], object]
 """Trains the network in place, or returns a trained one with the same tensors."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class PriorRecipe:
-    """All that shapes a prior, besides its network and its learner."""
-
-    kind: PriorKind
-    risk: Risk
-    gaussian: Sequence[str] | None = None
-    std: float | None = None
-    relative_std: float | None = None
-    epsilon: float | None = None
-    statement: str | None = None
-    family: Family = "gaussian"
-    learn_std: Scope | None = None
-    keep_head: bool = False
-    seed: int = 0
-
-
 def seal_prior(
-    build: Builder, learner: Learner, split: Split, recipe: PriorRecipe, runtime: Runtime = QUIET
+    build: Builder,
+    learner: Learner,
+    split: SealedSplit,
+    settings: "PriorSettings",
+    risk: Risk,
+    *,
+    gaussian: Sequence[str] | None = None,
+    seed: int = 0,
+    runtime: Runtime = QUIET,
 ) -> Prior:
     """The only way from rows to a prior. Neither callable is ever given a bound row."""
-    kind, seed, risk = recipe.kind, recipe.seed, settle_risk(recipe.risk, split)
-    check_combination(risk, kind, split)
-    if kind == "split" and not len(split.prior_rows):
-        raise PACBayesError("A split prior needs prior rows. Give the Split a fraction above 0.")
-    if recipe.std is not None:
-        check_std(torch.tensor(recipe.std, dtype=torch.float64), "every weight (prior.std)")
-    statement = recipe.statement or (
-        PRETRAINED_STATEMENT if kind in ("pretrained", "fixed") else None
+    kind, risk = settings.kind, split.settled(risk)
+    _check_combination(risk, settings, split)
+    declares = PRETRAINED_STATEMENT if kind in ("pretrained", "fixed") else None
+    record = PriorRecord(
+        kind=kind,
+        seed=seed,
+        epsilon=(settings.epsilon or DEFAULT_EPSILON) if kind == "private" else None,
+        statement=settings.statement or declares,
+        family=settings.family,
+        learn_std=settings.learn_std,
     )
     rows, rows_digest = rows_seen(kind, split)
-    first = split.bound_rows.inputs[:1]
-    example = first.new_zeros((2, *first.shape[1:]))
+    probe = split.bound_rows.inputs[:PROBE_ROWS].clone()
+    example = probe.new_zeros((2, *probe.shape[1:]))
 
     built, declared = build(example.clone(), seed)
     network = eval_copy(built)
-    head_only = recipe.gaussian is None and kind in ("pretrained", "private", "fixed")
-    names, problems = choose_gaussian(network, [HEAD] if head_only else recipe.gaussian)
+    head_only = gaussian is None and kind in ("pretrained", "private")
+    names, problems = choose_gaussian(network, [HEAD] if head_only else gaussian)
+    if kind == "fixed":
+        names, problems = [], []
     check_memory(sum(network.get_parameter(name).numel() for name in names))
-    if statement is None:
+    if record.statement is None:
         problems += _signs_of_training(network, build(example.clone(), seed + 1)[0])
-    refuse(problems + _problems_on_rows(network, names, split, risk))
+    # These bound rows can only get the network refused, and only throw-away copies meet them.
+    noisy, classes = jittered(network, names), split.class_count(risk)
+    refuse(problems + find_problems(noisy, names, probe, risk.of("prior"), classes))
+    check_outputs(network, risk.of("prior"), probe)
 
     if kind not in ("private", "fixed") and len(rows):
         # The learner gets a copy, and only tensors come back: it keeps no hold on the prior.
@@ -95,30 +95,79 @@ def seal_prior(
         trained = returned if isinstance(returned, nn.Module) else student
         network = stored_copy(network, trained.cpu(), example)
 
+    names = [] if risk.decision is risk else names  # A threshold cannot go with a posterior.
     cut = Cut(network, names, example)
-    epsilon = (recipe.epsilon or DEFAULT_EPSILON) if kind == "private" else None
-    if epsilon is not None:
-        set_private_head(cut, rows, epsilon, seed, runtime)
-    stds = {name: _std(network, name, recipe, declared) for name in names}
-    if kind == "random" and cut.linear_head and not recipe.keep_head:
-        # A random head's opinions are noise, which the posterior would have to pay to undo.
+    if record.epsilon is not None:
+        _set_private_head(cut, rows, record.epsilon, digest(seed, rows_digest), runtime)
+    stds = {name: _std(network, name, settings, declared) for name in names}
+    if kind == "random" and cut.linear_head and not settings.keep_head:
+        # An untrained head carries no information, and the posterior would pay KL to undo it.
         for parameter in cut.body[cut.head_index].parameters():
             nn.init.zeros_(parameter)
     return Prior(
-        kind=kind,
-        risk=risk,
-        network=network,
-        stds=stds,
-        cut=cut,
-        example=example,
-        seed=seed,
-        split_digest=split.digest,
-        rows_digest=rows_digest,
-        epsilon=epsilon,
-        statement=statement,
-        family=recipe.family,
-        learn_std=recipe.learn_std,
+        record, risk, network, stds, cut, example, split.digest, rows_digest, split.description
     )
+
+
+def noisy_class_sums(features: Rows, *, classes: int, epsilon: float, key: str) -> np.ndarray:
+    """Per-class sums of rows clipped to norm 1, released with ε-differential privacy.
+
+    Replacing one row moves the sums by at most 2 in total norm, whether or not its class changes,
+    so noise with density ∝ exp(−ε‖z‖/2) on each sum is enough (Dziugaite and Roy 2018).
+    """
+    width = features.inputs[:1].shape[1]
+    sums = torch.zeros(classes, width, dtype=torch.float64)
+    done = 0
+    for batch in chunks(features.inputs):
+        rows = batch.double()
+        clipped = rows / rows.norm(dim=1, keepdim=True).clamp(min=1)
+        sums.index_add_(0, features.labels[done : done + len(rows)], clipped)
+        done += len(rows)
+
+    generator = np.random.default_rng(int(digest("private prior", key), 16))
+    direction = generator.standard_normal((classes, width))
+    direction /= np.linalg.norm(direction, axis=1, keepdims=True)
+    length = generator.gamma(width, 2 / epsilon, size=(classes, 1))
+    return sums.numpy() + direction * length
+
+
+def _set_private_head(cut: Cut, rows: Rows, epsilon: float, key: str, runtime: Runtime) -> None:
+    head = cut.body[0]
+    if not (cut.head_only and isinstance(head, nn.Linear)):
+        raise PACBayesError(
+            "prior=private needs a linear head on fixed features: use model=linear or "
+            "model=scattering, or make only the last linear layer Gaussian."
+        )
+    features = Rows(cut.features(rows.inputs, runtime), rows.labels)
+    # Each distinct row counts once, or a copied one would move the sums by more than is paid for.
+    pairs = np.stack([keys_of(rows.inputs), rows.labels.numpy()], axis=1)
+    features = features.take(np.sort(np.unique(pairs, axis=0, return_index=True)[1]))
+    sums = noisy_class_sums(features, classes=head.out_features, epsilon=epsilon, key=key)
+    # Directions from the noisy sums alone: the true class counts would leak.
+    directions = sums / np.linalg.norm(sums, axis=1, keepdims=True)
+    with torch.no_grad():
+        head.weight.copy_(torch.from_numpy(directions - directions.mean(axis=0)))
+        if head.bias is not None:
+            head.bias.zero_()
+
+
+def _check_combination(risk: Risk, settings: "PriorSettings", split: SealedSplit) -> None:
+    """Refuse a risk, a prior and a unit that no theorem covers together."""
+    kind, grouped = settings.kind, split.record.groups
+    if risk.decision and not settings.learnt:
+        raise PACBayesError(
+            f"The limits of risk={risk.name} set a threshold on a network that was learnt from "
+            f"other rows, and prior={kind} has none. Use prior=split or prior=pretrained."
+        )
+    if kind == "private" and (grouped or risk.regression):
+        raise PACBayesError(
+            "prior=private sums the rows of each class and hides one row, so it cannot be combined "
+            f"with {'groups' if grouped else f'risk={risk.name}'}. Use prior=split or prior=random."
+        )
+    if kind == "split" and not len(split.prior_rows):
+        raise PACBayesError("A split prior needs prior rows. Give the Split a fraction above 0.")
+    if settings.std is not None:
+        check_std(torch.tensor(settings.std, dtype=torch.float64), "every weight (prior.std)")
 
 
 def _signs_of_training(network: nn.Module, reseeded: nn.Module) -> list[str]:
@@ -139,32 +188,15 @@ def _signs_of_training(network: nn.Module, reseeded: nn.Module) -> list[str]:
     return [problem] if same else []
 
 
-def _problems_on_rows(
-    network: nn.Module, gaussian: Sequence[str], split: Split, risk: Risk
-) -> list[str]:
-    """These bound rows can only get the network refused, and only throw-away copies meet them."""
-    probe = split.bound_rows.inputs[:PROBE_ROWS].clone()
-    classes = class_count(risk, split)
-    problems = find_problems(jittered(network, gaussian), gaussian, probe, classes=classes)
-    if miss_limit(risk) and not problems:
-        with full_precision():
-            outputs = eval_copy(network)(probe).shape[1]
-        if outputs != 2:
-            return [f"it gives {outputs} logits, and the threshold of risk.max_miss needs two"]
-    if isinstance(risk, CrossEntropy) and not problems and gives_probabilities(network, probe):
-        return [GIVES_PROBABILITIES]
-    return problems
-
-
 def _std(
-    network: nn.Module, name: str, recipe: PriorRecipe, declared: Mapping[str, Tensor]
+    network: nn.Module, name: str, settings: "PriorSettings", declared: Mapping[str, Tensor]
 ) -> Tensor:
-    if recipe.std is not None:
-        std = torch.tensor(recipe.std, dtype=torch.float32)
-    elif name in declared and recipe.relative_std is None:
+    if settings.std is not None:
+        std = torch.tensor(settings.std, dtype=torch.float32)
+    elif name in declared and settings.relative_std is None:
         std = declared[name].clone()
     else:
-        std = scale_of(network, name) * (recipe.relative_std or RELATIVE_STD[recipe.kind])
+        std = scale_of(network, name) * (settings.relative_std or RELATIVE_STD[settings.kind])
     if not std.isfinite().all():
         raise PACBayesError(f"Training the prior diverged: {name} is not finite. Lower prior.lr.")
     check_std(std, name)

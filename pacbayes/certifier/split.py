@@ -1,73 +1,204 @@
-"""The division of the training rows into prior rows and bound rows."""
+"""The one place where rows are divided, and where an encoder is fitted on the prior's alone."""
 
-from dataclasses import asdict
-from typing import Any
+import copy
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, TypeVar
 
-from pacbayes.certificate.digests import split_digest
-from pacbayes.certificate.record import SplitRecord
-from pacbayes.certificate.split import seed_from_labels, split_indices
-from pacbayes.certifier.rows import check_finite
-from pacbayes.data.datasets import as_rows
+import numpy as np
+import torch
+
+from pacbayes.certificate.digests import bytes_digest, digest, encoder_digest
+from pacbayes.certificate.record import Caveat, Digests
+from pacbayes.certificate.scope import bound_units
+from pacbayes.certificate.split import Sample, Task, divide
+from pacbayes.certifier.rows import Inputs, Rows, check_finite, check_like, inputs_digest, keys_of
+from pacbayes.risks import Risk
 from pacbayes.support.errors import PACBayesError
 
+MANY_DUPLICATES = 0.05
 
-class Split:
-    """The training rows, divided into those that may shape the prior and those of the bound.
+Self = TypeVar("Self", bound="SealedSplit")
 
-    Which row goes where depends on the row count, ``fraction`` and ``seed`` alone: stratifying
-    would read the labels.
 
-    Args:
-        dataset: ``(inputs, labels)``, or a Dataset of such pairs.
-        fraction: the prior's share. Use 0 for a data-free or a private prior.
-        seed: fixes the division. By default it is a digest of the labels.
-        groups: each row's subject. Whole subjects are then divided.
+class SealedSplit:
+    """A task's rows, divided and encoded, with the digests that show any later change.
 
-    Attributes:
-        prior_rows: the prior's rows: a Dataset, whose ``inputs`` and ``labels`` can also be indexed
-            by batch.
-        bound_rows: the others, likewise. The posterior may train on them.
+    ``scored_rows`` are the bound rows, followed by any others that count if repeats are copies.
+    ``scored`` and ``tested`` hold the labels, subjects and readings of those and of the test rows.
     """
 
-    def __init__(
-        self, dataset: Any, *, fraction: float = 0.5, seed: int | None = None, groups: Any = None
-    ) -> None:
-        rows = as_rows(dataset, groups)
-        check_finite(rows.inputs, "training")
-        self.fraction = float(fraction)
-        self.seed = seed_from_labels(rows.labels.numpy()) if seed is None else int(seed)
-        subjects = None if rows.groups is None else rows.groups.numpy()
-        prior, bound = split_indices(
-            rows=len(rows), fraction=fraction, seed=self.seed, groups=subjects
+    ordered = False
+    """Whether the rows show an order that no column explains. That only narrows the scope."""
+
+    def __init__(self, task: Task, share: Callable[[int], float]) -> None:
+        sample, self.description, self._encoder = task.train, dict(task.description), task.encoder
+        if task.encoder is None:
+            check_finite(inputs := self._encoded(sample.inputs), "training")
+            task = replace(task, train=(sample := _with_keys(sample, inputs)))
+        prior, self.positions, readings, carved, self.record = divide(task, share)
+        if task.encoder is not None:
+            self.description |= task.encoder.fit(sample.inputs.take(prior))
+            inputs = self._encoded(sample.inputs)
+        self._encoder = None
+        self.classes, self.caveats = task.classes, task.caveats
+        if self.classes or "kind" in self.description:
+            self.description["classes"] = list(self.classes)
+        self.fraction, self.seed, self.n = (
+            self.record.fraction,
+            self.record.seed,
+            bound_units(self.record),
         )
-        self.rows = len(rows)
-        self.groups = None if rows.groups is None else len(rows.groups.unique())
-        self.prior_rows, self.bound_rows = rows.take(prior), rows.take(bound)
-        self.prior_digest, self.bound_digest = self.prior_rows.digest(), self.bound_rows.digest()
+        self.digest = self.record.digest
+
+        rows = Rows.of(inputs, sample)
+        self.prior_rows, self.scored_rows = rows.take(prior), rows.take(self.positions)
+        self.bound_rows = rows.take(self.positions[readings[0]]) if readings else self.scored_rows
+        self.scored = replace(sample.take(self.positions), readings=readings)
+        self.prior_digest, self.bound_digest = self._digests()
+
+        self.test: Rows | None = None
+        self.tested: Sample | None = None
+        self.unlabelled: Inputs | None = None
+        self._carved = len(carved) > 0
+        if self._carved:
+            self.test = rows.take(carved)
+            self.tested = sample.take(carved).with_readings(task.duplicates)
+        elif (test := task.test) is not None:
+            if task.encoder is not None:
+                test = replace(test, inputs=task.encoder.encode(test.inputs, self.description))
+            self._hold_out(test, None)
+        if task.unlabelled is not None:
+            self._hold_out(None, task.unlabelled(self.description))
+
+    def with_held_out(self: Self, test: Sample | None, unlabelled: Any) -> Self:
+        """The same split, with these encoded rows as its test or unlabelled rows."""
+        split = copy.copy(self)
+        split._hold_out(test, unlabelled)
+        return split
 
     def check(self) -> None:
         """Refuse if the rows are no longer those that were split."""
-        now = self.prior_rows.digest(), self.bound_rows.digest()
-        if now != (self.prior_digest, self.bound_digest):
+        if self._digests() != (self.prior_digest, self.bound_digest):
             raise PACBayesError(
                 "The Split's rows were changed or reshuffled after it was made, so the prior may "
                 "have seen the bound rows. Make a new Split and learn a new prior."
             )
 
-    @property
-    def n(self) -> int:
-        """The number of bound rows or, with groups, of bound subjects."""
-        subjects = self.bound_rows.groups
-        return len(self.bound_rows if subjects is None else subjects.unique())
-
-    @property
-    def record(self) -> SplitRecord:
-        """The split's recipe, as the certificate holds it."""
-        return SplitRecord(
-            rows=self.rows, fraction=self.fraction, seed=self.seed, groups=self.groups
+    def digests(self) -> Digests:
+        return Digests(
+            split=self.digest,
+            prior_rows=self.prior_digest,
+            bound_rows=self.bound_digest,
+            test_rows=None if self.test is None else self.test.digest(),
+            unlabelled_rows=None if self.unlabelled is None else inputs_digest(self.unlabelled),
+            encoder=encoder_digest(self.description) if "kind" in self.description else None,
         )
 
-    @property
-    def digest(self) -> str:
-        """The SHA-256 of that recipe."""
-        return split_digest(**asdict(self.record))
+    def class_count(self, risk: Risk) -> int:
+        """0 for a regression. The classes are taken as known beforehand, as certificates say."""
+        if risk.regression:
+            return 0
+        labels = torch.cat([self.prior_rows.labels, self.scored_rows.labels])
+        return max(int(labels.max()) + 1, len(self.classes), 2)
+
+    def settled(self, risk: Risk) -> Risk:
+        """The risk with nothing left open, if these rows suit it."""
+        for sample in filter(None, (self.scored, self.tested)):
+            risk.check_labels(sample.labels)
+        if self.unlabelled is not None and not (risk.plain_error and not self.record.groups):
+            raise PACBayesError(
+                "Unlabelled rows serve the disagreement claim, which holds only for risk=error "
+                "without groups. Leave them out."
+            )
+        classes = self.classes or tuple(map(str, range(self.class_count(risk))))
+        return risk.settled(classes, self.prior_rows.labels.numpy(), named=bool(self.classes))
+
+    def repeats(self) -> dict[str, Caveat]:
+        """Caveats about repeated ``training`` rows, and about ``test`` and ``unlabelled`` ones."""
+        natural, others = self.record.duplicates == "natural", dict(self._other_keys())
+        if not natural and not others:
+            return {}
+        known = np.sort(np.concatenate([_keys(self.prior_rows), _keys(self.bound_rows)]))
+        counts = np.unique(known, return_counts=True)[1]
+        share, found = float(counts[counts > 1].sum() / len(known)), {}
+        if natural and share >= MANY_DUPLICATES:
+            found["training"] = Caveat(
+                kind="duplicates",
+                text=f"{share:.0%} of the rows are exact duplicates of another row, and are taken "
+                "to recur naturally. If rows were copied or oversampled, the certificate does not "
+                "hold: leave data.duplicates unset.",
+            )
+        for name, (keys, units) in others.items():
+            # A fresh row has a twin among the training rows about as often as a training row does.
+            twins, variance = (
+                float(np.isin(keys, known).mean()),
+                max(share * (1 - share), 1 / units),
+            )
+            noise = math.sqrt(variance * (1 / units + 2 / (self.record.groups or self.record.rows)))
+            if twins - share > min(4 * noise + 0.002, 0.5) or np.array_equal(np.sort(keys), known):
+                found[name] = Caveat(
+                    kind="seen_test_rows",
+                    text=f"{twins:.1%} of the {name} rows are also training rows, so they are not "
+                    "unseen. The claims that would rest on them are withheld, and errors measured "
+                    "on them may be too low.",
+                )
+        return found
+
+    def _other_keys(self) -> Iterator[tuple[str, tuple[np.ndarray, int]]]:
+        if self.test is not None and not self._carved:
+            yield "test", (_keys(self.test), len(self.test.population()))
+        if self.unlabelled is not None:
+            yield "unlabelled", (keys_of(self.unlabelled), len(self.unlabelled))
+
+    def _hold_out(self, test: Sample | None, unlabelled: Any) -> None:
+        example = self.bound_rows.inputs[:1]
+        if unlabelled is not None:
+            self.unlabelled = self._encoded(unlabelled)
+            check_like(self.unlabelled, example, "unlabelled")
+        if test is None:
+            return
+        self.test, self._carved = Rows.of(self._encoded(test.inputs), test), False
+        check_like(self.test.inputs, example, "test")
+        self.tested = replace(_with_keys(test, self.test.inputs), inputs=None)
+        self.tested = self.tested.with_readings(self.record.duplicates)
+        if (test.groups is None) != (self.scored.groups is None):
+            raise PACBayesError(
+                "Give groups for both the training and the test rows, or for neither."
+            )
+        if test.groups is not None:
+            known = np.concatenate([self.prior_rows.groups, self.scored.groups])
+            if len(seen := np.intersect1d(test.groups, known)):
+                raise PACBayesError(
+                    f"{len(seen)} subject(s) have both training and test rows, so those test rows "
+                    "are not of new subjects. Move each subject to one side."
+                )
+
+    def _encoded(self, inputs: Any) -> Inputs:
+        if self._encoder is not None:
+            inputs = self._encoder.encode(inputs, self.description)
+        return torch.from_numpy(inputs) if isinstance(inputs, np.ndarray) else inputs
+
+    def _digests(self) -> tuple[str, str]:
+        bound, masks = self.scored_rows.digest(), self.scored.readings
+        if masks:
+            bound = digest(bound, [bytes_digest(mask.tobytes()) for mask in masks])
+        return self.prior_rows.digest(), bound
+
+
+def _with_keys(sample: Sample, inputs: Inputs) -> Sample:
+    if sample.keys is not None:
+        return sample
+    keys = keys_of(inputs)
+    return replace(
+        sample, keys=keys if sample.times is None else keys ^ sample.times.view(np.int64)
+    )
+
+
+def _keys(rows: Rows) -> np.ndarray:
+    """A subject may repeat its own rows, so those count once."""
+    keys = keys_of(rows.inputs)
+    if rows.groups is None:
+        return keys
+    return np.unique(np.stack([keys, rows.groups.numpy()], axis=1), axis=0)[:, 0]

@@ -5,16 +5,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from pacbayes.certificate.evidence import Population
 from pacbayes.certificate.record import Stratum
-from pacbayes.certificate.risks import Risk
-from pacbayes.certifier.losses import NOT_FINITE, predictions, whole_losses
 from pacbayes.certifier.noise import SHARDS, Noise
-from pacbayes.certifier.populations import Population
-from pacbayes.certifier.rows import Inputs, Rows
+from pacbayes.certifier.rows import Inputs, Rows, pick
 from pacbayes.certifier.sampler import Sampler
+from pacbayes.risks import Risk
+from pacbayes.risks.base import NOT_FINITE
 from pacbayes.support.devices import CPU
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.ranks import gather, rank, world_size
@@ -44,12 +45,12 @@ class MonteCarlo:
     population: Population
     first_shard: int = 0
 
-    def strata(self, wrong: Tensor) -> list["MonteCarlo"]:
+    def strata(self, wrong: np.ndarray) -> list["MonteCarlo"]:
         """The same on the rows that are not ``wrong``, and on those that are."""
         assert self.population.sizes is None  # Only rows that weigh the same may be parted.
         rows = self.population.positions
         return [
-            replace(self, population=Population(rows[wrong[rows] == side], None), first_shard=first)
+            replace(self, population=Population(rows[wrong[rows] == side]), first_shard=first)
             for side, first in ((False, 0), (True, SHARDS // 2))
         ]
 
@@ -67,7 +68,7 @@ class MonteCarlo:
         with runtime.bar("Certifying", math.ceil(trials / world_size())) as advance:
             for number, shard in islice(shards, rank(), None, world_size()):
                 for rows, outputs in self._calls(shard, purpose, number):
-                    losses = whole_losses(self.risk, outputs, labels[rows], check=False)
+                    losses = self.risk.whole_losses(outputs.to(device), labels[rows])
                     finite = outputs.isfinite().reshape(shard.trials, -1).all(dim=1).to(device)
                     totals = losses.view(-1, block_size).sum(dim=1).where(finite, spoilt)
                     counts.index_add_(0, totals, torch.ones_like(totals))
@@ -82,10 +83,11 @@ class MonteCarlo:
         """Whole passes, then rows drawn with replacement: every unit weighs the same."""
         batch, n = self.sampler.trials_a_call(self.features.inputs), len(self.population)
         if self.sampler.block_size == 1 and self.population.sizes is None:
+            positions = torch.from_numpy(self.population.positions)
             passes, trials = divmod(trials, n)
             copies = max(batch // n, 1)  # Few rows make several passes in one call.
             for times, calls in ((copies, passes // copies), (passes % copies, 1)):
-                for rows in self.population.positions.repeat(times).split(batch) if times else ():
+                for rows in positions.repeat(times).split(batch) if times else ():
                     yield from (Shard(c, len(rows), rows) for c in _pieces(calls, SHARD_CALLS))
         calls, rest = divmod(trials, batch)
         yield from (Shard(c, batch) for c in _pieces(calls, SHARD_CALLS))
@@ -105,7 +107,7 @@ class MonteCarlo:
             generator if sampler.device.type == "cpu" else self.noise.generator(purpose, number)
         )
         for _ in range(shard.calls):
-            rows = self.population.pick(shard.trials * sampler.block_size, picker)
+            rows = pick(self.population, shard.trials * sampler.block_size, picker)
             yield rows, next(sampler.trials(inputs[rows], generator, blocks=shard.trials))
 
 
@@ -119,11 +121,14 @@ def count_disagreements(
     """Compare the mean network with a fresh draw for every row. No row is used twice."""
     generator = noise.generator("disagreement", 0, sampler.device)
     if sampler.block_size == 1:
-        differ = predictions(sampler.once(features, generator)) != mean_guesses
+        outputs = sampler.once(features, generator)
     else:
         # A whole draw for each row is slow, so a random subset of a size fixed beforehand is used.
         size = min(max(10**9 // sampler.drawn_weights, 200), 10_000)
         chosen = torch.randperm(len(features), generator=noise.generator("disagreement", 1))[:size]
-        outputs = [next(sampler.trials(features[row], generator)) for row in chosen.split(1)]
-        differ = predictions(torch.cat(outputs)) != mean_guesses[chosen]
+        outputs = torch.cat([next(sampler.trials(features[i], generator)) for i in chosen.split(1)])
+        mean_guesses = mean_guesses[chosen]
+    if not outputs.isfinite().all():
+        raise PACBayesError(NOT_FINITE)
+    differ = outputs.argmax(1).cpu() != mean_guesses
     return {"disagreements": int(differ.sum()), "rows": len(differ)}

@@ -28,14 +28,7 @@ def verify(options: Namespace) -> int:
 
         task = run_task(options.run, options.data, options.test_data, options.unlabelled_data)
         runtime = Runtime(device=find_device(options.accelerator, "--accelerator"), progress=True)
-        outcome = recount(
-            options.run,
-            options.factory,
-            task.train,
-            task.test,
-            unlabelled=task.unlabelled,
-            runtime=runtime,
-        )
+        outcome = recount(options.run, options.factory, task, runtime=runtime)
     elif options.data or options.test_data or options.unlabelled_data or options.factory:
         raise PACBayesError("The data and the factory are read only with --recount. Add it.")
     record = outcome.certificate
@@ -48,12 +41,10 @@ def verify(options: Namespace) -> int:
 
 
 def predict(options: Namespace) -> int:
-    from pacbayes.certifier.losses import predictions
     from pacbayes.data.inputs import read_inputs
     from pacbayes.runs.result import load
     from pacbayes.support.devices import find_device
     from pacbayes.support.files import csv_text, write_file
-    from pacbayes.wording.advice import class_name
     from pacbayes.wording.sentences import statement
 
     _refuse_sweep(options.run)
@@ -69,17 +60,16 @@ def predict(options: Namespace) -> int:
         options.input, result.inputs, sheet=options.sheet, encoding=options.encoding
     )
     outputs = result.outputs(inputs, options.predictor, device=device)
-    certificate, guesses = result.certificate, predictions(outputs).numpy()
-    if certificate.risk.regression:
-        answers = list(map(str, guesses))
-    else:
-        answers = [class_name(certificate, result.inputs, label) for label in guesses.tolist()]
-    columns = {"row": names, "prediction": answers}
+    certificate, columns = result.certificate, {"row": names}
+    for name, answers in result.columns(outputs, options.predictor).items():
+        columns[name] = [
+            "|".join(a) if isinstance(a, list) else str("" if a is None else a) for a in answers
+        ]
     if options.predictor == "ensemble" and not certificate.risk.regression:
         columns["agreement"] = [f"{share:.3f}" for share in outputs.amax(dim=1).tolist()]
     if options.probabilities:
         for label, shares in enumerate(result.probabilities(outputs).T.tolist()):
-            name = class_name(certificate, result.inputs, label)
+            name = result.class_name(label)
             columns[f"estimated_probability_{name}"] = [f"{share:.6g}" for share in shares]
     text = csv_text(list(columns), zip(*columns.values(), strict=True))
     if options.output:
@@ -117,7 +107,8 @@ def report(options: Namespace) -> None:
 
 
 def compare(options: Namespace) -> int:
-    from pacbayes.certifier.recount import certified_split
+    from pacbayes.certifier.recount import check_same_rows
+    from pacbayes.data.split import certified_split
     from pacbayes.report.comparison import write_comparison
     from pacbayes.report.figures import comparison_chart, save_figure
     from pacbayes.report.report import write_report
@@ -137,7 +128,8 @@ def compare(options: Namespace) -> int:
         print(*refutations(certificate), *reservations(certificate), sep="\n")
         return CONTRADICTED
     task = run_task(folder, options.data, options.test_data, options.unlabelled_data)
-    bound_rows = certified_split(certificate, task.train).bound_rows
+    check_same_rows(certificate, split := certified_split(certificate, task))
+    bound_rows = split.bound_rows
     prior, runtime = result.posterior.prior, Runtime(progress=True)
 
     rows = guarantees(result, bound_rows) + estimates.measurements(certificate, result.metrics)

@@ -9,13 +9,14 @@ from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 
 from pacbayes.api import fit
-from pacbayes.certificate.risks import as_risk
 from pacbayes.cli.hydra_app import one_line
 from pacbayes.data.synthetic import MarginDistribution
 from pacbayes.models.factories import completed_model, network_factory
 from pacbayes.report.terminal import print_summary
+from pacbayes.risks import as_risk
 from pacbayes.runs.config import Config
 from pacbayes.runs.folder import RunFolder
+from pacbayes.runs.reopen import stored_model
 from pacbayes.runs.result import Result
 from pacbayes.studies.truth import true_risks
 from pacbayes.support.errors import PACBayesError, import_named
@@ -30,15 +31,15 @@ def run_job(config: Config, folder: Path, sweep: str | None) -> None:
     prior, posterior, certificate = config.settings(make_plug)
     affine = Affine(**config.augment)
     dashboard, loggers = _loggers(config)
-    task = config.split_task()
-    model = completed_model(config.model, task.inputs, learnt=prior.learnt)
+    split = config.split()
+    model = completed_model(config.model, split.description, learnt=prior.learnt)
     config_as_run = config.model_copy(update={"model": model})
-    task = task.for_model(model)
+    split.description["model"] = stored_model(model)
     if model["kind"] == "hf":
         prior = _for_encoder(prior, model)
     result = fit(
-        network_factory(model, task.inputs),
-        task,
+        network_factory(model, split.description),
+        split,
         prior=prior,
         posterior=posterior,
         gaussian=config_as_run.gaussian,

@@ -31,7 +31,7 @@ from pacbayes.cli.ranks import launch
 from pacbayes.runs.folder import LEADERBOARD_FILE, is_finished
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.files import write_file
-from pacbayes.sweeps.counting import Axis, Search
+from pacbayes.sweeps.counting import Axis, Search, ranked_bound
 from pacbayes.sweeps.folder import (
     STUDY_FILE,
     RunningSweep,
@@ -220,7 +220,7 @@ def _job(sweep: RunningSweep, composed: DictConfig) -> float:
             launch(config, folder, sweep=f"{sweep.folder.name}-{digest(str(sweep.folder))[:6]}")
         record_job(folder, settings, None)
         c = Certificate.read(folder)
-        return WORST_BOUND if c.contradicted else c.bound / c.risk.ceiling
+        return WORST_BOUND if c.contradicted else ranked_bound(c) / c.risk.ceiling
     except (Exception, SystemExit) as error:  # A user's model may raise anything.
         failure = str(error)
         if not isinstance(error, PACBayesError):

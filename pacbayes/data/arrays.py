@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
+from pacbayes.certificate.split import Sample, Task
 from pacbayes.certifier.rows import Inputs, LazyInputs, Rows
 from pacbayes.data.datasets import as_rows
 from pacbayes.data.labels import (
@@ -23,10 +24,10 @@ from pacbayes.data.labels import (
     encode_groups,
     encode_labels,
     find_classes,
+    first_rows,
 )
 from pacbayes.data.tables.cells import value_key
 from pacbayes.data.tables.table import Column, check_file, parsing
-from pacbayes.data.task import Task, divided_task
 from pacbayes.support.errors import PACBayesError, listing
 
 log = logging.getLogger(__name__)
@@ -163,7 +164,6 @@ def load_arrays(
     path: str | Path,
     test_path: str | Path | None = None,
     test_fraction: float = 0.2,
-    split_seed: int | None,
     regression: bool = False,
 ) -> Task:
     """Floats become float32, uint8 images floats in [0, 1], and other integers int64."""
@@ -175,8 +175,13 @@ def load_arrays(
     check_discrete(classes, rows=len(labels), source=source)
     description = _describe(arrays["x"]) | {"file": path.name, "label": "y"}
     rows = _rows(path, arrays, classes, description)
-    held_out = test_fraction if test_path is None else 0
-    task = divided_task(rows, classes, description, test_fraction=held_out, split_seed=split_seed)
+    task = Task(
+        train=rows,
+        classes=classes,
+        written=first_rows(labels) if classes else {},
+        description=description,
+        test_fraction=test_fraction,
+    )
     if test_path is None:
         return task
     test = _read(test_path := Path(test_path).expanduser())
@@ -246,13 +251,13 @@ def _rows(
     arrays: Arrays,
     classes: tuple[str, ...],
     description: dict[str, Any],
-    training: Tensor | None = None,
-) -> Rows:
+    training: np.ndarray | None = None,
+) -> Sample:
     inputs, y, groups = conform(arrays["x"], description, source=path), arrays["y"], None
     if classes:
         labels = encode_labels(_column(y), classes, place=lambda row: f"y[{row}] of {path.name}")
     elif y.dtype.kind in "biuf":
-        labels = torch.from_numpy(y.astype(np.float64))
+        labels = y.astype(np.float64)
     else:
         raise PACBayesError(
             f"y of {path} is {y.dtype}, but this risk needs numbers. Save them as floats, or "
@@ -263,4 +268,4 @@ def _rows(
         groups = encode_groups(
             subjects, place=lambda row: f"groups[{row}] of {path.name}", training=training
         )
-    return Rows(inputs, labels, groups)
+    return Sample(inputs, labels, groups)

@@ -13,10 +13,10 @@ import numpy as np
 import platformdirs
 import torch
 
-from pacbayes.certifier.rows import LazyInputs, Rows
+from pacbayes.certificate.split import Task
+from pacbayes.certifier.rows import LazyInputs, Rows, describe
 from pacbayes.data.arrays import scaled_pixels
 from pacbayes.data.tables.table import parsing
-from pacbayes.data.task import Task, describe, divided_task
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.files import read_file
 
@@ -59,14 +59,14 @@ def data_root(root: str | Path | None) -> Path:
     return Path(chosen).expanduser()
 
 
-def load_digits(*, test_fraction: float = 0.2, split_seed: int = 0) -> Task:
+def load_digits(*, test_fraction: float = 0.2) -> Task:
     from sklearn import datasets
 
     bunch = datasets.load_digits()
     rows = _image_rows(bunch.images[:, None], bunch.target, white=16)
     description = describe("image", rows.inputs) | {"white": 16}
-    return divided_task(
-        rows, DIGITS, description, test_fraction=test_fraction, split_seed=split_seed
+    return Task(
+        train=rows.sample(), classes=DIGITS, description=description, test_fraction=test_fraction
     )
 
 
@@ -184,7 +184,8 @@ def _image_rows(images: np.ndarray, labels: np.ndarray | list[int], *, white: in
 
 
 def _image_task(train: Rows, test: Rows, classes: tuple[str, ...]) -> Task:
-    return Task(train, test, classes, describe("image", train.inputs) | {"white": 255})
+    description = describe("image", train.inputs) | {"white": 255}
+    return Task(train=train.sample(), test=test.sample(), classes=classes, description=description)
 
 
 def _brief(error: Exception) -> str:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
-from pacbayes.certificate.split import group_ids
 from pacbayes.certifier.rows import MEMORY_LIMIT, Inputs, LazyInputs, Rows
+from pacbayes.data.labels import group_ids
 from pacbayes.support.errors import PACBayesError
 
 MISSING = ("None", "nan", "<NA>", "NaT", "")
@@ -27,6 +27,8 @@ def _read(dataset: Any) -> Rows:
     _check_indexable(dataset)
     if type(dataset) is TensorDataset and len(dataset.tensors) == 2:
         dataset = dataset.tensors
+    if isinstance(dataset, tuple) and isinstance(dataset[0], LazyInputs):
+        return Rows(dataset[0], _as_labels(_as_tensor(dataset[1])))
     if isinstance(dataset, tuple) and len(dataset) == 2 and hasattr(dataset[0], "shape"):
         try:
             return Rows(_as_input(dataset[0]), _as_labels(_as_tensor(dataset[1])))

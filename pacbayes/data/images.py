@@ -18,10 +18,10 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from pacbayes.certificate.record import Caveat
-from pacbayes.certifier.rows import LazyInputs, Rows
-from pacbayes.data.labels import encode_groups, encode_labels, find_classes
+from pacbayes.certificate.split import Sample, Task
+from pacbayes.certifier.rows import LazyInputs, describe
+from pacbayes.data.labels import encode_groups, encode_labels, find_classes, first_rows
 from pacbayes.data.tables.table import Column
-from pacbayes.data.task import Task, describe, divided_task
 from pacbayes.support.errors import PACBayesError, first_line, listing
 
 log = logging.getLogger(__name__)
@@ -157,7 +157,6 @@ def load_image_folder(
     size: int,
     channels: int,
     group: str | None = None,
-    split_seed: int | None,
     regression: bool = False,
 ) -> Task:
     """Images are read on demand, and resized to ``size``×``size`` with 1 or 3 ``channels``."""
@@ -180,8 +179,14 @@ def load_image_folder(
     classes = find_classes(_folder_names(files, depth=0), source=str(path))
     rows = _rows(files, classes, shape, grouped=bool(group))
     description = describe("image", rows.inputs) | {"white": 255, "file": folder.resolve().name}
-    held_out = test_fraction if test_path is None else 0
-    task = divided_task(rows, classes, description, test_fraction=held_out, split_seed=split_seed)
+    written = first_rows(_folder_names(files, depth=0))
+    task = Task(
+        train=rows,
+        classes=classes,
+        written=written,
+        description=description,
+        test_fraction=test_fraction,
+    )
     if not group:
         task = replace(task, caveats=_likely_subjects(files))
     if test_path is None:
@@ -235,12 +240,12 @@ def _rows(
     shape: Sequence[int],
     *,
     grouped: bool,
-    training: Tensor | None = None,
-) -> Rows:
+    training: np.ndarray | None = None,
+) -> Sample:
     paths = list(files.values())
     labels = encode_labels(_folder_names(files, depth=0), classes, place=lambda at: str(paths[at]))
     groups = None
     if grouped:
         subjects = _folder_names(files, depth=1)
         groups = encode_groups(subjects, place=lambda at: str(paths[at]), training=training)
-    return Rows(lazy_images(paths, shape), labels, groups)
+    return Sample(lazy_images(paths, shape), labels, groups)

@@ -3,13 +3,11 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from pacbayes.certificate.split import group_ids
+from pacbayes.certificate.digests import bytes_digest
 from pacbayes.data.tables.cells import as_written, clean, is_missing, read_number, value_key
 from pacbayes.data.tables.table import Column
 from pacbayes.support.errors import PACBayesError, listing
@@ -70,7 +68,7 @@ def check_discrete(classes: Sequence[str], *, rows: int, source: str) -> None:
         )
 
 
-def encode_labels(labels: Column, classes: Sequence[str], *, place: Place) -> Tensor:
+def encode_labels(labels: Column, classes: Sequence[str], *, place: Place) -> np.ndarray:
     """Each label's position in ``classes``."""
     exact = {name: position for position, name in enumerate(classes)}
     exact = {clean(name): position for name, position in exact.items()} | exact
@@ -91,23 +89,37 @@ def encode_labels(labels: Column, classes: Sequence[str], *, place: Place) -> Te
             f"{listing([classes[found[at]] for at in respelt])}, first at "
             f"{place(int((labels.codes == respelt[0]).argmax()))}."
         )
-    return torch.from_numpy(codes)
+    return codes
 
 
-def encode_groups(subjects: Column, *, place: Place, training: Tensor | None = None) -> Tensor:
+def encode_groups(
+    subjects: Column, *, place: Place, training: np.ndarray | None = None
+) -> np.ndarray:
     """A number for each row's subject. A test file may have none of the ``training`` subjects."""
     if (missing := subjects.map(is_missing)).any():
         raise PACBayesError(
             f"No subject is named at {place(int(missing.argmax()))}. Give it one, or remove it."
         )
-    groups = torch.from_numpy(group_ids(map(_key, subjects.texts()))[subjects.codes])
-    if training is not None and (shared := torch.isin(groups, training).numpy()).any():
+    groups = group_ids(map(_key, subjects.texts()))[subjects.codes]
+    if training is not None and (shared := np.isin(groups, training)).any():
         raise PACBayesError(
             f"The test rows share the subject(s) {listing(list(subjects.take(shared).texts()))} "
             f"with the training rows, first at {place(int(shared.argmax()))}. Keep each subject on "
             "one side, or leave out data.test_path to have whole subjects held out."
         )
     return groups
+
+
+def group_ids(names: Iterable[str]) -> np.ndarray:
+    """A number for each subject's name that is the same in every file."""
+    texts, index = np.unique(np.array(list(names)), return_inverse=True)
+    return np.array([int(bytes_digest(t.encode())[:15], 16) for t in texts], np.int64)[index]
+
+
+def first_rows(labels: Column) -> dict[str, int]:
+    """For each label as it is written, the first row that has it."""
+    codes, rows = np.unique(labels.codes, return_index=True)
+    return {labels[row]: row for row in rows.tolist()} if len(codes) <= 10_000 else {}
 
 
 def _key(label: str) -> str:

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.quasirandom import SobolEngine
 
 from pacbayes.bounds.checks import check_count, require
-from pacbayes.certifier.rows import Rows
-from pacbayes.data.task import Task, describe
+from pacbayes.certificate.split import Task
+from pacbayes.certifier.rows import Rows, describe
 from pacbayes.support.errors import PACBayesError
 
 Margin = Literal["boltzmann", "tsybakov", "massart"]
@@ -171,6 +171,6 @@ def load_synthetic(*, rows: int, test_rows: int, split_seed: int, **fields: Any)
     distribution = MarginDistribution(**fields)
     sample = distribution.sample(rows + test_rows, split_seed)
     train = sample.take(torch.arange(rows))
-    test = sample.take(torch.arange(rows, len(sample))) if test_rows else None
+    test = sample.take(torch.arange(rows, len(sample))).sample() if test_rows else None
     description = describe("array", train.inputs) | {"distribution": asdict(distribution)}
-    return Task(train, test, ("0", "1"), description)
+    return Task(train=train.sample(), test=test, classes=("0", "1"), description=description)

@@ -1,16 +1,16 @@
 """Merging a data set's classes, as declared beforehand."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
-import torch
+import numpy as np
 
-from pacbayes.certificate.risks import find_class
-from pacbayes.certifier.rows import Rows
+from pacbayes.certificate.split import Sample, Task
 from pacbayes.data.inputs import read_inputs
-from pacbayes.data.task import Task
+from pacbayes.data.split import reading_of_repeats
+from pacbayes.risks.base import find_class
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.settings import checked_arguments
 
@@ -38,13 +38,13 @@ def merged(task: Task, merge: Any) -> Task:
     names = [new.get(label, name) for label, name in enumerate(task.classes)]
     if len(classes := tuple(dict.fromkeys(names))) < 2:
         raise PACBayesError("data.merge leaves one class, and a classifier needs two.")
-    table = torch.tensor([classes.index(name) for name in names])
+    table = np.array([classes.index(name) for name in names])
 
-    def relabelled(rows: Rows) -> Rows:
+    def relabelled(rows: Sample) -> Sample:
         return replace(rows, labels=table[rows.labels])
 
     test = None if task.test is None else relabelled(task.test)
-    return replace(task, train=relabelled(task.train), test=test, classes=classes)
+    return replace(task, train=relabelled(task.train), test=test, classes=classes, written={})
 
 
 # By name, so that a run imports pandas only if its data needs them.
@@ -68,21 +68,20 @@ DEFAULT_IMAGE_SIZE = 32
 def load_task(
     data: Mapping[str, Any],
     *,
-    split_seed: int | None,
-    prior_fraction: Callable[[int], float],
+    split_seed: Any = None,
     model: Mapping[str, Any] | None = None,
     regression: bool = False,
     stored: Mapping[str, Any] | None = None,
 ) -> Task:
     """The task that a ``data`` group describes.
 
-    Without ``split_seed``, users' data take one from their labels and the other sets take 0.
-    ``prior_fraction`` maps a count of training rows to the share of them that an encoder
-    may be fitted on. ``model`` is the group that sizes images and tokenizes text. ``stored`` is
-    a saved run's description, whose encoder is then used again.
+    Without ``split_seed``, users' data take one from their rows. The other sets take 0, on whose
+    prior rows the recipes were tuned. ``model`` is the group that sizes images and tokenizes text.
+    ``stored`` is a saved run's description, whose encoder is then used again.
     """
     options = dict(data)
     kind, merge = options.pop("kind", None), options.pop("merge", None)
+    duplicates = reading_of_repeats(options.pop("duplicates", None))
     if kind not in LOADERS:
         raise PACBayesError(f"data={kind} is not one of {', '.join(LOADERS)}.")
     module, name = LOADERS[kind].rsplit(".", 1)
@@ -102,7 +101,6 @@ def load_task(
     )
     supplied = {
         "split_seed": split_seed,
-        "prior_fraction": prior_fraction,
         "regression": regression,
         "stored": stored,
         "model": model,
@@ -111,11 +109,8 @@ def load_task(
     task = loader(
         **checked_arguments(loader, options, prefix="data.", supplied=supplied, rest=rest)
     )
-    if kind not in USERS_DATA:
-        task = replace(task, split_seed=split_seed)
+    task = replace(task, seed=split_seed, duplicates=duplicates)
     if path is not None:
-        rows, _ = read_inputs(
-            path, task.description, sheet=sheet, encoding=encoding, prefix="data.unlabelled_"
-        )
-        task = replace(task, unlabelled=rows)
+        options = {"sheet": sheet, "encoding": encoding, "prefix": "data.unlabelled_"}
+        task = replace(task, unlabelled=lambda read: read_inputs(path, read, **options)[0])
     return task if merge is None else merged(task, merge)

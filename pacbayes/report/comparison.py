@@ -8,11 +8,11 @@ from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 from typing import Literal, get_args
 
-from pacbayes.certificate.risks import Risk
+from pacbayes.risks import Risk
 from pacbayes.runs.folder import COMPARE_FILE
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.files import csv_text, read_file, write_file
-from pacbayes.wording.sentences import measured, rounded_up
+from pacbayes.wording.sentences import measured
 
 Status = Literal["bound", "vacuous", "estimate", "not applicable"]
 
@@ -40,7 +40,7 @@ class ComparisonRow:
     def printed(self, risk: Risk) -> str:
         if self.value is None:
             return ""
-        return (measured if self.status == "estimate" else rounded_up)(self.value, risk)
+        return measured(self.value, risk) if self.status == "estimate" else risk.printed(self.value)
 
 
 def write_comparison(folder: Path, rows: Sequence[ComparisonRow]) -> None:

@@ -21,7 +21,7 @@ from pacbayes.runs.folder import CURVES_FILE, SUMMARY_FILE, TENSORBOARD
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.files import csv_text, write_file
 from pacbayes.support.settings import Settings, as_tuple
-from pacbayes.wording.sentences import headline, refutations, reservations, statement
+from pacbayes.wording.sentences import headline, statement
 
 log = logging.getLogger(__name__)
 
@@ -184,7 +184,7 @@ class TensorBoard(Dashboard):
     def record_result(self, certificate: Certificate, scalars: Mapping[str, float]) -> None:
         self.record(_float32_up(scalars), 0)
         # Indented, so that no name in it is read as Markdown.
-        self.experiment.add_text("claim", indent(_claim(certificate), "    "))
+        self.experiment.add_text("claim", indent("\n".join(statement(certificate)), "    "))
         if not certificate.contradicted:
             self.experiment.add_text("certificate", f"```\n{certificate.to_json()}```")
 
@@ -249,14 +249,14 @@ class Wandb(Dashboard):
         import wandb
 
         c = certificate
-        self.experiment.summary.update({"claim": _claim(c), **scalars})
+        self.experiment.summary.update({"claim": "\n".join(statement(c)), **scalars})
         if c.contradicted:
             return
         claims = [[claim.predictor, claim.theorem, claim.bound, claim.delta] for claim in c.claims]
         deployed = ["deployed", c.deployed.theorem, c.deployed.bound, c.deployed.delta]
         table = wandb.Table(
             columns=["predictor", "theorem", "bound", "delta"],
-            data=[[c.predictor, c.theorem, c.bound, c.delta], *claims, deployed],
+            data=[*[[c.predictor, c.theorem, c.bound, c.delta]] * bool(c.bound), *claims, deployed],
         )
         self.experiment.log({"claims": table})
         artifact = wandb.Artifact(f"certificate-{self.experiment.id}", type="certificate")
@@ -287,11 +287,7 @@ def final_scalars(certificate: Certificate, metrics: Mapping[str, Any]) -> dict[
             scalars[f"{group}/deployed"] = values[c.deployed.predictor]
     if "constant_risk" in metrics:
         scalars["constant_risk"] = metrics["constant_risk"]
-    return scalars
-
-
-def _claim(c: Certificate) -> str:
-    return "\n".join([*refutations(c), *reservations(c)] if c.contradicted else statement(c))
+    return {name: value for name, value in scalars.items() if value is not None}
 
 
 def _without_paths(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,11 +13,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 
 from pacbayes.certificate import Certificate
-from pacbayes.certificate.risks import Risk
+from pacbayes.certificate.record import PREDICTORS
 from pacbayes.report.comparison import ComparisonRow
+from pacbayes.risks import Risk
 from pacbayes.support.files import csv_text, whole_file, write_file
 from pacbayes.wording.advice import baseline, breakdown
-from pacbayes.wording.sentences import PREDICTORS, certified, deployed_name, measured, risk_name
+from pacbayes.wording.sentences import certified, deployed_name, measured
 
 # Okabe and Ito's palette, which readers with colour blindness can tell apart.
 PALETTE = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000")
@@ -93,6 +94,7 @@ class Bar(NamedTuple):
 def bound_chart(certificate: Certificate, metrics: Mapping[str, Any]) -> Figure:
     """From the empirical risk to the bound, beside the deployed claim and the measurements."""
     c, start = certificate, 0.0
+    assert c.bound is not None
     bars: list[Bar] = []
     for name, term in breakdown(c).items():
         label = f"+ {name}" if bars else name
@@ -106,7 +108,7 @@ def bound_chart(certificate: Certificate, metrics: Mapping[str, Any]) -> Figure:
     # A constant that is far worse would squeeze the other bars.
     if (constant := baseline(metrics)) is not None and constant <= 3 * c.bound:
         bars.append(Bar("best constant", constant, measured(constant, c.risk), PALE_GREY))
-    return _bar_chart(bars, risk_name(c.risk))
+    return _bar_chart(bars, c.risk.description)
 
 
 def comparison_chart(rows: Sequence[ComparisonRow], risk: Risk) -> Figure:
@@ -117,7 +119,7 @@ def comparison_chart(rows: Sequence[ComparisonRow], risk: Risk) -> Figure:
             colour = {"bound": BLUE, "vacuous": PALE_GREY}.get(row.status, ORANGE)
             text = f"{row.printed(risk)} {row.status}"
             bars.append(Bar(label, min(row.value, risk.ceiling), text, colour))
-    return _bar_chart(bars, risk_name(risk))
+    return _bar_chart(bars, risk.description)
 
 
 def curves_chart(curves: Sequence[Mapping[str, float]]) -> Figure | None:
@@ -162,7 +164,7 @@ def flatness_chart(profile: Mapping[str, Any], risk: Risk) -> Figure | None:
     panel.plot(profile["error"], "o-", c=ORANGE)
     panel.set_xticks(range(len(profile["scale"])), [f"{scale:g}" for scale in profile["scale"]])
     where = f"on {literal(profile['rows'])} rows"
-    panel.set(xlabel="noise, in posterior stds", ylabel=f"{risk_name(risk)}\n{where}")
+    panel.set(xlabel="noise, in posterior stds", ylabel=f"{risk.description}\n{where}")
     panel.set_ylim(bottom=0)
     panel.locator_params("y", nbins=4)
     return figure
@@ -190,7 +192,7 @@ def setting_chart(key: str, points: Sequence[Point], risk: Risk) -> Figure:
             panel.plot(places, values, "o", c=colour, alpha=0.35, markersize=4)
             line = [getattr(point, field) for _, point in best]
             panel.plot([place for place, _ in best], line, "o-", c=colour, label=label)
-    panel.set(xlabel=literal(key, width=48), ylabel=risk_name(risk))
+    panel.set(xlabel=literal(key, width=48), ylabel=risk.description)
     panel.set_ylim(bottom=0)
     panel.legend(frameon=False, fontsize="small")
     return figure

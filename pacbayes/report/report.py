@@ -13,6 +13,7 @@ from pacbayes.report.comparison import read_comparison
 from pacbayes.runs.folder import REPORT_FILE, SWEEP_FILE
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.files import read_json, write_file
+from pacbayes.sweeps.counting import ranked_bound
 from pacbayes.sweeps.folder import read_sweep
 from pacbayes.wording import sentences
 from pacbayes.wording.advice import advice, baseline, class_records
@@ -43,7 +44,7 @@ def _run(folder: Path) -> dict[str, Any]:
         "constant": baseline(metrics),
         "comparison": comparison,
         "charts": {
-            "bound": figures.bound_chart(certificate, metrics),
+            "bound": certificate.bound and figures.bound_chart(certificate, metrics),
             "comparison": figures.comparison_chart(comparison, risk) if comparison else None,
             "curves": figures.curves_chart(metrics.get("curves", ())),
             "layers": figures.layers_chart(metrics.get("kl_by_tensor", {})),
@@ -64,7 +65,7 @@ def _sweep(folder: Path) -> dict[str, Any]:
     charts = {}
     for key in sweep.keys if finished and not sweep.contradicted else ():
         points = [
-            figures.Point(job.settings.get(key), c.bound, c.deployed.bound, job.test_error)
+            figures.Point(job.settings.get(key), ranked_bound(c), c.deployed.bound, job.test_error)
             for job, c in finished
         ]
         charts[key] = figures.setting_chart(key, points, finished[0][1].risk)

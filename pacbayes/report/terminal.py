@@ -17,7 +17,6 @@ from pacbayes.wording.sentences import (
     measured,
     refutations,
     reservations,
-    risk_name,
     statement,
     units,
 )
@@ -44,7 +43,7 @@ def print_summary(summary: str, certificate: Certificate) -> None:
 
 
 def print_comparison(c: Certificate, rows: Sequence[ComparisonRow]) -> None:
-    lines = table("method", "predictor", risk_name(c.risk), "status", "note")
+    lines = table("method", "predictor", c.risk.description, "status", "note")
     for row in rows:
         lines.add_row(row.method, row.predictor, row.printed(c.risk), row.status, row.note)
     closing = (
@@ -88,7 +87,7 @@ def print_leaderboard(sweep: Sweep) -> None:
             bounds = ["none", "none"] if c.contradicted else bounds
             tested = "" if job.test_error is None else measured(job.test_error, c.risk)
             risk = measured(c.empirical_risk, c.risk)
-            cells = [*bounds, risk, f"{c.kl:,.2f}", tested, _caveats(c)]
+            cells = [*bounds, risk, f"{c.kl or 0:,.2f}", tested, _caveats(c)]
         rows.add_row(job.folder.name, *(str(job.settings.get(k)) for k in sweep.keys), *cells)
     out.print("", rows, "")
     for job in sweep.jobs:

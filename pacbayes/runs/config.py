@@ -3,22 +3,20 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field
 
 from pacbayes.certificate.budget import CertificateSettings
-from pacbayes.certificate.risks import as_risk
+from pacbayes.risks import as_risk
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.settings import Settings
 from pacbayes.training.settings import PosteriorSettings, PriorSettings
 
 if TYPE_CHECKING:
-    from pacbayes.data.task import Task
-    from pacbayes.runs.split_task import SplitTask
+    from pacbayes.certificate.split import Task
+    from pacbayes.data.split import Split
 
-FORMAT = 3
-"""The certificate format of the runs that this version begins."""
 GROUPS = ("data", "model", "prior", "augment", "posterior", "certificate", "trainer", "risk")
 INPUT_PATHS = (
     *("data.root", "data.path", "data.test_path", "data.unlabelled_path"),
@@ -46,7 +44,7 @@ class Config(Settings):
     logger: Group | None = None
     trainer: Group
     seed: Annotated[int, Field(ge=0, lt=2**53)]
-    split_seed: Annotated[int, Field(ge=0, lt=2**32)] | None
+    split_seed: Annotated[int, Field(ge=0, lt=2**32)] | Literal["labels"] | None
     prior_cache: str | None = None
     risk: Group = Field(default={"name": "error"})
     callbacks: Group | None = None
@@ -85,21 +83,13 @@ class Config(Settings):
         """The rows that ``data`` describes, read now. ``stored`` is a run's ``inputs.json``."""
         from pacbayes.data.tasks import load_task
 
-        is_table = self.data.get("kind") == "table"
-        return load_task(
-            self.data,
-            split_seed=self.split_seed,
-            prior_fraction=partial(self.settings()[0].split_fraction, needs_statistics=is_table),
-            model=self.model,
-            regression=as_risk(self.risk).regression,
-            stored=stored,
-        )
+        options = {"model": self.model, "regression": as_risk(self.risk).regression}
+        return load_task(self.data, split_seed=self.split_seed, stored=stored, **options)  # type: ignore[arg-type]
 
-    def split_task(self) -> "SplitTask":
-        from pacbayes.runs.split_task import split_task
+    def split(self) -> "Split":
+        from pacbayes.data.split import split_for
 
-        prior, regression = self.settings()[0], as_risk(self.risk).regression
-        return split_task(self.task(), prior=prior, seed=self.split_seed, regression=regression)
+        return split_for(self.task(), self.settings()[0], regression=as_risk(self.risk).regression)
 
     @property
     def gaussian(self) -> list[str] | None:
@@ -127,12 +117,19 @@ def migrated_config(config: dict[str, Any]) -> dict[str, Any]:
 
     One without ``data`` is of ``fit(folder=...)``.
     """
-    return {"risk": {"name": "error"}} | config  # Format 1 had no other risk.
+    config = {"risk": {"name": "error"}} | config  # Format 1 had no other risk.
+    if "data" not in config:
+        return {"split": {"seed": "labels", "duplicates": "natural", "time": False}} | config
+    former: dict[str, Any] = {"data.duplicates": "natural"}
+    if config["data"].get("kind") in ("table", "text", "image_folder", "arrays"):
+        former["split_seed"] = "labels"
+    flat = dotted(config)
+    return nested(flat | {key: value for key, value in former.items() if flat.get(key) is None})
 
 
 def dotted(config: Mapping[str, Any]) -> dict[str, Any]:
     """The settings under keys such as ``seed`` and ``prior.lr``, which are at most two deep."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in config.items():
         is_group = key in GROUPS and isinstance(value, Mapping) and value
         flat |= {f"{key}.{k}": v for k, v in value.items()} if is_group else {key: value}

@@ -14,10 +14,10 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
+from pacbayes.certificate.migration import FORMAT
 from pacbayes.certificate.record import CERTIFICATE_FILE, EXPORTS
 from pacbayes.certificate.weights import WEIGHT_FILES
 from pacbayes.runs.config import (
-    FORMAT,
     FREE,
     INPUT_PATHS,
     differences,

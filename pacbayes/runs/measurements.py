@@ -3,22 +3,23 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from pacbayes.certificate import Certificate
-from pacbayes.certificate.risks import ClassError, Cost, CrossEntropy, Risk, TopK
+from pacbayes.certificate.evidence import Population
+from pacbayes.certificate.split import Sample
 from pacbayes.certifier.certifier import Certifier
-from pacbayes.certifier.losses import class_count, predictions, scaled_losses
-from pacbayes.certifier.populations import populations
+from pacbayes.certifier.predictors import Predictors
 from pacbayes.certifier.prior import Prior
-from pacbayes.certifier.rows import Rows
+from pacbayes.certifier.rows import take
 from pacbayes.certifier.sampler import Sampler
-from pacbayes.runs.predictors import Predictors
-from pacbayes.support.errors import PACBayesError
+from pacbayes.risks import Risk
 from pacbayes.training.factory import logit_reader
 
 FLATNESS_SCALES = (0.0, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0)
@@ -29,124 +30,110 @@ MANY_ROWS = 100_000
 MOST_CONFUSED_CLASSES = 100
 CALIBRATION_ROWS = 10_000
 
+log = logging.getLogger(__name__)
 
-def measure(certifier: Certifier, certificate: Certificate, test: Rows | None) -> dict[str, Any]:
-    prior, runtime, bound_rows = certifier.prior, certifier.runtime, certifier.split.bound_rows
-    predictors = Predictors(
-        prior,
-        certifier.gaussians,
-        certifier.noise,
-        draw=certifier.draw,
-        threshold=certificate.deployed.threshold,
-        runtime=runtime,
-    )
-    rows, where = (test, "test") if test else (bound_rows, "bound")
-    holdout, classes = (
-        certificate.claim("prior", "holdout"),
-        class_count(prior.risk, certifier.split),
-    )
-    with runtime.bar("Measuring", 2) as advance:
+
+def measure(certifier: Certifier, certificate: Certificate) -> dict[str, Any]:
+    predictors = replace(certifier.predictors, thresholds=certificate.thresholds)
+    prior, split, deployed = predictors.prior, certifier.split, certificate.deployed.predictor
+    bound_rows, classes = split.bound_rows.sample(), split.class_count(prior.risk)
+    rows, where = (split.test.sample(), "test") if split.test else (bound_rows, "bound")
+    holdout, risk = certificate.claim("prior", "holdout"), certificate.deployed_risk
+    with predictors.runtime.bar("Measuring", 1):
+        features = predictors.features(rows.inputs)
+        outputs = predictors.outputs(deployed, features).numpy()
         metrics: dict[str, Any] = {
-            "test_error": {} if test is None else measure_errors(predictors, test),
-            "test_rows": len(test or ()),
+            "test_error": measure_errors(predictors, rows) if split.test else {},
+            "test_rows": len(split.test or ()),
             "holdout_bound": holdout.bound if holdout else None,
             "constant_risk": constant_risk(prior.risk, bound_rows, classes),
+            "deployed": {"rows": where, **risk.measurements(outputs, rows.labels)},
         }
-        advance(1)
         if classes:
-            counts = bound_rows.labels.bincount(minlength=classes)
+            counts = np.bincount(bound_rows.labels, minlength=classes)
             metrics["majority_class_error"] = 1 - int(counts.max()) / len(bound_rows)
             metrics["class_counts"] = counts.tolist()
-            sample = certifier.features.inputs[:CALIBRATION_ROWS]
-            outputs = predictors.fixed(certificate.deployed.predictor, sample)
-            metrics["calibration"] = calibrate(prior, outputs, bound_rows.labels[: len(sample)])
-        if classes and classes <= MOST_CONFUSED_CLASSES:
-            outputs = predictors.fixed(
-                certificate.deployed.predictor, predictors.features(rows.inputs)
-            )
+            first = certifier.features.take(torch.arange(min(CALIBRATION_ROWS, len(bound_rows))))
+            logits = predictors.outputs(deployed, first.inputs)
+            metrics["calibration"] = calibrate(prior, logits, first.labels)
+        if 0 < classes <= MOST_CONFUSED_CLASSES:
             metrics["confusion"] = {
                 "rows": where,
                 "counts": _confusion(outputs, rows.labels, classes),
             }
-        metrics["flatness"] = {"rows": where, **flatness(predictors, rows)}
+        if predictors.draw:
+            metrics["flatness"] = {
+                "rows": where,
+                **flatness(predictors, replace(rows, inputs=features)),
+            }
     prior.cut.forget_features()
-    return metrics | {"kl_by_tensor": certifier.weights.kl_by_tensor(), "tensors": prior.roles}
+    return metrics | {"kl_by_tensor": predictors.weights.kl_by_tensor(), "tensors": prior.roles}
 
 
-def measured_risk(risk: Risk, outputs: Tensor, rows: Rows) -> float:
-    """In the risk's own units. Subjects weigh the same, and under ``class_error`` so do classes."""
-    return risk.in_units(_scaled_risk(risk, outputs, rows))
+def measure_errors(predictors: Predictors, rows: Sample) -> dict[str, float]:
+    """Each predictor's risk on ``rows``, in the risk's own units."""
+    features, sampler, risk = (
+        predictors.features(rows.inputs),
+        predictors.sampler,
+        predictors.prior.risk,
+    )
+    few, scaled = len(rows) <= MANY_ROWS, {}
+    if predictors.draw:
+        generator = predictors.noise.generator("measure", 0, sampler.device)
+        passes = (sampler.once(features, generator) for _ in range(RANDOMIZED_PASSES if few else 1))
+        scaled["randomized"] = fmean(_mean_loss(risk, outputs, rows) for outputs in passes)
+    votes = ["ensemble"] if predictors.draw and few and not risk.reads_scores else []
+    for name in (*votes, *predictors.fixed):
+        scaled[name] = _mean_loss(risk.of(name), predictors.outputs(name, features), rows)
+    return {name: risk.in_units(value) for name, value in scaled.items()}
 
 
-def _scaled_risk(risk: Risk, outputs: Tensor, rows: Rows) -> float:
-    losses = scaled_losses(risk, outputs, rows.labels).double()
-    means = [
-        float((part.totals(losses) / (1 if part.sizes is None else part.sizes)).mean())
-        for part in populations(risk, rows)
-        if len(part)
-    ]
-    return sum(means) / max(len(means), 1)
-
-
-def measure_errors(predictors: Predictors, rows: Rows) -> dict[str, float]:
-    """Each predictor's risk on ``rows``."""
-    features, sampler = predictors.features(rows.inputs), predictors.sampler
-    risk, few = predictors.prior.risk, len(rows) <= MANY_ROWS
-    generator = predictors.noise.generator("measure", 0, sampler.device)
-    passes = [
-        _scaled_risk(risk, sampler.once(features, generator), rows)
-        for _ in range(RANDOMIZED_PASSES if few else 1)
-    ]
-    errors = {"randomized": risk.in_units(sum(passes) / len(passes))}
-    if few and not isinstance(risk, TopK | CrossEntropy):  # Votes are no logits.
-        errors["ensemble"] = measured_risk(risk, predictors.ensemble(features), rows)
-    for name in predictors.weights:
-        errors[name] = measured_risk(risk, predictors.fixed(name, features), rows)
-    return errors
-
-
-def flatness(predictors: Predictors, rows: Rows) -> dict[str, list[float]]:
+def flatness(predictors: Predictors, rows: Sample) -> dict[str, list[float]]:
     """Risk against noise around the mean network, in multiples of the posterior's std."""
     noise, device, prior = predictors.noise, predictors.sampler.device, predictors.prior
     index = torch.randperm(len(rows), generator=noise.generator("measure", 1))[:FLATNESS_ROWS]
-    sample = replace(rows, inputs=predictors.features(rows.inputs)).take(index)
-    features, errors = sample.inputs[:], []
+    features, sample, errors = take(rows.inputs, index)[:], rows.take(index.numpy()), []
     for scale in FLATNESS_SCALES:
         sampler = Sampler(prior.cut, predictors.gaussians, device, scale=scale)
         outputs = sampler.once(features, noise.generator("measure", 2, device))
-        try:
-            errors.append(measured_risk(prior.risk, outputs, sample))
-        except PACBayesError:  # So much noise overflows a deep network, and the profile ends there.
+        if not outputs.isfinite().all():  # So much noise overflows a deep network.
             break
+        errors.append(prior.risk.in_units(_mean_loss(prior.risk, outputs, sample)))
     return {"scale": list(FLATNESS_SCALES[: len(errors)]), "error": errors}
 
 
-def constant_risk(risk: Risk, rows: Rows, classes: int | None) -> float:
+def constant_risk(risk: Risk, rows: Sample, classes: int) -> float | None:
     """The risk on ``rows`` of the best output that ignores the input."""
-    if classes is None:
-        labels = rows.labels[:MANY_ROWS].double()
-        quantiles = labels.quantile(torch.linspace(0, 1, 51, dtype=torch.float64))
-        constants = torch.cat([quantiles, labels.mean()[None]])[:, None]
+    if risk.decision is risk:
+        return None
+    if not classes:
+        labels = rows.labels[:MANY_ROWS].astype(np.float64)
+        constants = np.append(np.quantile(labels, np.linspace(0, 1, 51)), labels.mean())[:, None]
     else:
         classes = max(classes, len(getattr(risk, "classes", ())))
         # The nudge breaks ties, which top_k would count as errors.
-        shares = (
-            rows.labels.bincount(minlength=classes) + torch.linspace(1e-3, 2e-3, classes).double()
-        )
-        each_class = torch.eye(classes)[: classes if risk.name == "cost" else 0]
-        constants = torch.cat([shares.log()[None], each_class])
-    return min(measured_risk(risk, output.expand(len(rows), -1), rows) for output in constants)
+        shares = np.bincount(rows.labels, minlength=classes) + np.linspace(1e-3, 2e-3, classes)
+        each_class = np.eye(classes)[: classes if risk.weighs_classes and risk.levels > 1 else 0]
+        constants = np.vstack([np.log(shares), each_class])
+    outputs = (torch.from_numpy(output).expand(len(rows), -1) for output in constants)
+    return risk.in_units(min(_mean_loss(risk, output, rows) for output in outputs))
 
 
-def _confusion(outputs: Tensor, labels: Tensor, classes: int) -> list[list[int]]:
-    """Counts by true class and then by predicted class."""
-    guesses = predictions(outputs)
-    known = (labels < classes) & (guesses < classes)
-    pairs = (labels * classes + guesses)[known]
-    return pairs.bincount(minlength=classes**2).view(classes, classes).tolist()
+def _mean_loss(risk: Risk, outputs: Tensor, rows: Sample) -> float:
+    """Scaled to [0, 1]. Subjects weigh the same, and so do the rates of the risk's own claim."""
+    scores, means = outputs.cpu().numpy(), []
+    losses = risk.losses(scores, rows.labels).astype(np.float64)
+    for rate, (mask, _) in zip(risk.rates, risk.counted(scores, rows.labels), strict=True):
+        if rate.claim == "holdout" and len(part := Population.of(mask, rows.groups)):
+            means.append((part.totals(losses) / (1 if part.sizes is None else part.sizes)).mean())
+    return fmean(means or [0])
 
 
-log = logging.getLogger(__name__)
+def _confusion(outputs: np.ndarray, labels: np.ndarray, classes: int) -> list[list[int]]:
+    """Counts by true class and then by predicted class, of the rows that got an answer."""
+    guesses = outputs.argmax(1)
+    pairs = (labels * classes + guesses)[(labels < classes) & (guesses < classes)]
+    return np.bincount(pairs, minlength=classes**2).reshape(classes, classes).tolist()
 
 
 @torch.inference_mode(False)
@@ -162,7 +149,7 @@ def calibrate(prior: Prior, outputs: Tensor, labels: Tensor) -> dict[str, Any]:
     units = (float(-gaps.topk(2, dim=1).values[:, 1].median()) or 1.0) ** powers
     logs = torch.tensor([1.0, -2.0], dtype=torch.float64, requires_grad=True)
     shift = torch.zeros_like(gaps[0], requires_grad=True)
-    free = [logs, shift] if isinstance(prior.risk, ClassError | Cost) else [logs]
+    free = [logs, shift] if prior.risk.weighs_classes else [logs]
     optimizer = torch.optim.LBFGS(free, max_iter=50, line_search_fn="strong_wolfe")
 
     def loss() -> Tensor:
@@ -179,6 +166,8 @@ def calibrate(prior: Prior, outputs: Tensor, labels: Tensor) -> dict[str, Any]:
 
 def probabilities(prior: Prior, outputs: Tensor, calibration: Mapping[str, Any] | None) -> Tensor:
     gaps = _gaps(prior, outputs)
+    if prior.risk.certifies_probabilities:
+        return gaps.softmax(dim=1)
     if calibration is None:
         log.warning("This run holds no calibration, so the probabilities are the plain softmax.")
         return gaps.softmax(dim=1)

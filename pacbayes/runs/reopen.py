@@ -1,20 +1,29 @@
 """Getting a saved run's network and data back, wherever its folder has been moved."""
 
 import inspect
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from pacbayes.certificate import Certificate
+from pacbayes.certificate.split import Task
 from pacbayes.certifier.networks import Factory
 from pacbayes.data.arrays import read_rows
 from pacbayes.data.inputs import read_inputs
-from pacbayes.data.task import Task
 from pacbayes.data.tasks import load_task
 from pacbayes.models.factories import network_factory
 from pacbayes.runs.config import Config
 from pacbayes.runs.folder import read_config
 from pacbayes.support.errors import PACBayesError, import_named
 from pacbayes.support.files import read_json
+
+
+def stored_model(model: Mapping[str, Any]) -> dict[str, Any]:
+    """What ``run_factory`` needs of a ``model`` group to build its network again."""
+    stored = {key: value for key, value in model.items() if key != "weights"}
+    if callable(make := stored.get("factory")):
+        stored["factory"] = f"{make.__module__}.{getattr(make, '__qualname__', 'NAME')}"
+    return stored
 
 
 def run_factory(folder: Path, factory: str | Factory | None) -> Factory:
@@ -85,16 +94,13 @@ def _task_saved_from_python(
         data["test_fraction"] = description.get("test_fraction", 0)
         return load_task(
             data | {"group": description.get("group"), "classes": description["classes"] or None},
-            split_seed=record.split.seed,
-            prior_fraction=lambda rows: record.split.fraction,
             regression=record.risk.regression,
             stored=description,
         )
-    rows = read_rows(train)
     return Task(
-        rows,
-        None if test is None else read_rows(test),
-        tuple(description.get("classes", ())),
-        description,
-        None if unlabelled is None else read_inputs(unlabelled, description)[0],
+        train=read_rows(train).sample(),
+        test=None if test is None else read_rows(test).sample(),
+        unlabelled=None
+        if unlabelled is None
+        else lambda _: read_inputs(unlabelled, description)[0],
     )

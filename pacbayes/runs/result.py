@@ -6,19 +6,19 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
+import numpy as np
 import torch
 from safetensors.numpy import save
 from torch import Tensor, nn
 
 from pacbayes.certificate import Certificate, verify
 from pacbayes.certificate.digests import bytes_digest
-from pacbayes.certificate.record import CERTIFICATE_FILE, EXPORTS
-from pacbayes.certificate.weights import WEIGHT_FILES, Arrays, Weights, group
-from pacbayes.certifier.certifier import weights_of
+from pacbayes.certificate.record import CERTIFICATE_FILE, EXPORTS, INPUTS_FILE, PREDICTORS
+from pacbayes.certificate.verification import Mismatches, check_files
+from pacbayes.certificate.weights import SIGNATURE, WEIGHT_FILES, Arrays, Weights, group
 from pacbayes.certifier.cut import Cut
-from pacbayes.certifier.losses import predictions
 from pacbayes.certifier.networks import (
     Factory,
     as_arrays,
@@ -29,15 +29,15 @@ from pacbayes.certifier.networks import (
     tensors,
 )
 from pacbayes.certifier.noise import Gaussians, Noise
+from pacbayes.certifier.predictors import Predictors
 from pacbayes.certifier.prior import Prior
-from pacbayes.certifier.rows import check_like
+from pacbayes.certifier.rows import check_like, describe
 from pacbayes.data.inputs import encode_inputs
 from pacbayes.data.packing import unpacking
-from pacbayes.data.task import describe
+from pacbayes.risks.base import NOT_FINITE, names_of
 from pacbayes.runs.export import export
 from pacbayes.runs.folder import SAVED_FILES, read_metrics
 from pacbayes.runs.measurements import probabilities
-from pacbayes.runs.predictors import PredictorName, Predictors
 from pacbayes.runs.reopen import run_factory
 from pacbayes.support.devices import Device, find_device
 from pacbayes.support.errors import PACBayesError
@@ -46,7 +46,7 @@ from pacbayes.support.ranks import rank
 from pacbayes.support.runtime import Runtime
 from pacbayes.training.factory import build
 from pacbayes.training.posterior import Posterior
-from pacbayes.wording.advice import class_name
+from pacbayes.wording.sentences import class_names
 from pacbayes.wording.summary import summary
 
 log = logging.getLogger(__name__)
@@ -60,7 +60,8 @@ class Result:
         posterior: the trained posterior.
         certificate: its certificate. It is refused if it was made for other weights.
         metrics: measurements, as in ``metrics.json``. They are not guarantees.
-        inputs: a description of the rows and classes, as in ``inputs.json``.
+        inputs: a description of the rows and classes, as in ``inputs.json``. By default the
+            one that the prior was made with.
         certified: the weights that the certificate speaks of, which stay as they are if
             ``posterior`` is trained further. Leave it out.
     """
@@ -72,6 +73,9 @@ class Result:
     certified: Weights = None  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
+        prior = self.posterior.prior
+        inputs = {**describe("array", prior.example), **prior.description, **self.inputs}
+        object.__setattr__(self, "inputs", inputs)
         if self.certified is None:
             object.__setattr__(self, "certified", _weights(self.posterior, self.certificate))
 
@@ -88,10 +92,10 @@ class Result:
         return Predictors(
             self.posterior.prior,
             Gaussians(means, stds, certificate.prior.family, certificate.prior.std_steps),
-            Noise(certificate.digests.noise),
-            draw=_tensors(self.certified.draw, "draw"),
-            threshold=certificate.deployed.threshold,
-            runtime=Runtime(device=find_device(device)),
+            Noise(certificate.digests.noise or self.posterior.prior.digest),
+            _tensors(self.certified.draw, "draw"),
+            certificate.thresholds,
+            Runtime(device=find_device(device)),
         )
 
     def network(self, predictor: str = "deployed") -> nn.Module:
@@ -103,17 +107,12 @@ class Result:
         Returns:
             A copy, which takes encoded inputs as the exported files do.
         """
-        predictors, name = self.predictors(), self._named(predictor)
-        if name not in predictors.weights:
-            raise PACBayesError(
-                f"{predictor!r} is not one fixed network: use deployed, draw, mean or prior."
-            )
-        return predictors.network(name)
+        return self.predictors().network(self._named(predictor))
 
     def predict(
         self,
         inputs: Any,
-        predictor: PredictorName = "deployed",
+        predictor: str = "deployed",
         *,
         names: bool = False,
         device: Device = "cpu",
@@ -130,22 +129,33 @@ class Result:
             device: where the network runs.
 
         Returns:
-            A tensor of class numbers or of a regression's predictions, or a list of names.
+            A tensor of class numbers or of a regression's predictions, or a list of names. Under
+            ``top_k`` a row has its k classes, the likeliest first.
         """
-        answers = predictions(self.outputs(inputs, predictor, device=device))
+        outputs = self.outputs(inputs, predictor, device=device)
         if not names:
-            return answers
+            return self.certificate.risk.of(self._named(predictor)).answers(outputs)
         if self.certificate.risk.regression:
             raise PACBayesError("A regression has no classes to name. Leave out names=True.")
-        return [class_name(self.certificate, self.inputs, label) for label in answers.tolist()]
+        return list(self.columns(outputs, predictor).values())[-1]
+
+    def columns(self, outputs: Tensor, predictor: str = "deployed") -> dict[str, list[Any]]:
+        """Turn a predictor's ``outputs`` into the columns that ``pacbayes predict`` writes."""
+        risk = self.certificate.risk.of(self._named(predictor))
+        return risk.columns(outputs.numpy(), class_names(self.certificate, self.inputs))
+
+    def class_name(self, label: int) -> str:
+        """The name of the class with the number ``label``."""
+        return names_of(np.array([label]), class_names(self.certificate, self.inputs))[0]
 
     def predict_proba(self, inputs: Any, *, device: Device = "cpu") -> Tensor:
-        """Estimate each class's probability with the deployed network. No certificate covers it.
+        """Estimate each class's probability with the deployed network.
 
         The arguments are those of ``predict``.
 
         Returns:
-            Calibrated probabilities, rows × classes.
+            Rows × classes. Under ``cross_entropy`` they are the certified probabilities. Otherwise
+            they are calibrated estimates, which no certificate covers.
         """
         return self.probabilities(self.outputs(inputs, device=device))
 
@@ -156,7 +166,7 @@ class Result:
         return probabilities(self.posterior.prior, outputs, self.metrics.get("calibration"))
 
     def outputs(
-        self, inputs: Any, predictor: PredictorName = "deployed", *, device: Device = "cpu"
+        self, inputs: Any, predictor: str = "deployed", *, device: Device = "cpu"
     ) -> Tensor:
         """Run a predictor on new rows.
 
@@ -167,19 +177,17 @@ class Result:
         """
         name, prior = self._named(predictor), self.posterior.prior
         predictors = self.predictors(device)
-        rows = encode_inputs(inputs, {**describe("array", prior.example), **self.inputs})
+        rows = encode_inputs(inputs, self.inputs)
         check_like(rows, prior.example, "new")
         features = predictors.features(rows)
         prior.cut.forget_features()  # Or a server's memory would grow with every request.
-        if name == "ensemble":
-            return predictors.ensemble(features)
-        if name == "randomized":
-            return predictors.randomized(features)
-        return predictors.fixed(name, features)
+        if not (outputs := predictors.outputs(name, features)).isfinite().all():
+            raise PACBayesError(NOT_FINITE)
+        return outputs
 
     def _named(self, predictor: str) -> str:
-        if predictor not in get_args(PredictorName):
-            raise PACBayesError(f"predictor={predictor!r} is not one of {get_args(PredictorName)}.")
+        if predictor not in (known := list(PREDICTORS)[:-1]):
+            raise PACBayesError(f"predictor={predictor!r} is not one of {', '.join(known)}.")
         return self.certificate.deployed.predictor if predictor == "deployed" else predictor
 
     def save(self, folder: str | Path) -> None:
@@ -203,7 +211,7 @@ class Result:
             raise
 
     def _write(self, folder: Path) -> None:
-        prior, weights = self.posterior.prior, self.certified
+        prior, weights, predictors = self.posterior.prior, self.certified, self.predictors()
         files = {}
 
         def write(name: str, content: bytes) -> None:
@@ -212,12 +220,11 @@ class Result:
 
         stored = (weights.prior, weights.posterior, weights.draw)
         for name, arrays in zip(WEIGHT_FILES, stored, strict=True):
-            write(name, save(dict(arrays)))
-        write(
-            "inputs.json", json_text({**describe("array", prior.example), **self.inputs}).encode()
-        )
+            if arrays:
+                write(name, save(dict(arrays)))
+        write(INPUTS_FILE, json_text(self.inputs).encode())
         for predictor, name in EXPORTS.items():
-            if predictor == "draw" or prior.learnt:
+            if predictor in predictors.fixed and (predictor == "draw" or prior.learnt):
                 try:
                     archive = export(self.network(predictor), prior.example)
                 except PACBayesError as error:
@@ -226,9 +233,13 @@ class Result:
                         "weights and certificate are kept: use pacbayes predict or pb.load."
                     )
                 else:
+                    predictors.check_export(predictor, archive)
                     write(name, archive)
         write_json(folder / "metrics.json", self.metrics)
-        write_file(folder / CERTIFICATE_FILE, replace(self.certificate, files=files).to_json())
+        certificate, found = replace(self.certificate, files=files), Mismatches()
+        check_files(certificate, folder, found, exports=True)
+        found.refuse("The run that was to be saved")
+        write_file(folder / CERTIFICATE_FILE, certificate.to_json())
 
 
 def load(folder: str | Path, make_network: Factory | str | None = None) -> Result:
@@ -245,10 +256,10 @@ def load(folder: str | Path, make_network: Factory | str | None = None) -> Resul
     folder = Path(folder).expanduser()
     certificate = verify(folder, exports=False).certificate
     make_network = run_factory(folder, make_network)
-    weights, inputs = Weights.read(folder, certificate.prior), read_json(folder / "inputs.json")
+    weights, inputs = Weights.read(folder, certificate), read_json(folder / INPUTS_FILE)
     example = torch.zeros(2, *inputs["shape"], dtype=getattr(torch, inputs["dtype"]))
     record, digests = certificate.prior, certificate.digests
-    classifier, unwrap = not certificate.risk.regression, certificate.format > 1
+    classifier, unwrap = not certificate.risk.regression, not record.keeps_wrappers
     make_network = unpacking(make_network, inputs.get("layout"))
     network, _ = build(make_network, example, record.seed, classifier=classifier, unwrap=unwrap)
     stored = _tensors(weights.prior, "network")
@@ -261,25 +272,21 @@ def load(folder: str | Path, make_network: Factory | str | None = None) -> Resul
             )
     load_tensors(network, stored)
     logits = signature(eval_copy(network, _tensors(weights.draw, "draw")), example)
-    if not same_logits(logits, torch.tensor(weights.posterior["signature/draw"])):
+    if not same_logits(logits, torch.tensor((weights.posterior or weights.prior)[SIGNATURE])):
         raise PACBayesError(
             "This is not the run's network: with the run's weights it gives other logits. Build "
             "it with the same code and arguments."
         )
     prior = Prior(
-        kind=record.kind,
+        record=replace(record, std_steps={}),
         risk=certificate.risk,
         network=network,
         stds=_tensors(weights.prior, "std"),
         cut=Cut(network, weights.names, example),
         example=example,
-        seed=record.seed,
         split_digest=digests.split,
         rows_digest=digests.bound_rows if record.kind == "private" else digests.prior_rows,
-        epsilon=record.epsilon,
-        statement=record.statement,
-        family=record.family,
-        learn_std=record.learn_std,
+        description=inputs,
     )
     if prior.digest != digests.prior:
         raise PACBayesError("This is not the run's network: its tensors have other types.")
@@ -287,24 +294,26 @@ def load(folder: str | Path, make_network: Factory | str | None = None) -> Resul
     for name, parameter in posterior.gaussians.items():
         parts = {p: torch.tensor(weights.posterior[f"{p}/{name}"]) for p in ("shift", "log_ratio")}
         load_tensors(parameter, parts)
-    for name, stretch in posterior.std_factors.items():
-        stretch.move_to(record.std_steps[name])
+    for name, factor in posterior.std_factors.items():
+        factor.move_to(record.std_steps[name])
     return Result(posterior, certificate, read_metrics(folder), inputs, weights)
 
 
 def _weights(posterior: Posterior, certificate: Certificate) -> Weights:
-    prior, gaussians = posterior.prior, posterior.snapshot()
+    """What is stored: also the trainer's form of the posterior, and outputs on made-up rows."""
+    prior = posterior.prior
     prior.check_seal()
-    noise = Noise.of(prior, gaussians, certificate.seed)
-    if noise.key != certificate.digests.noise:
+    predictors = Predictors.of(prior, posterior.snapshot(), certificate.seed)
+    if predictors.noise.key != (certificate.digests.noise or certificate.digests.prior):
         raise PACBayesError("This certificate is of other weights. Certify the posterior again.")
+    weights, network = predictors.weights, eval_copy(prior.network, predictors.draw)
+    logits = {SIGNATURE: signature(network, prior.example).contiguous().numpy()}
+    if not predictors.draw:
+        return replace(weights, prior={**weights.prior, **logits})
     trained = as_arrays(
         shift={name: p.shift.clone() for name, p in posterior.gaussians.items()},
         log_ratio={name: p.log_ratio.clone() for name, p in posterior.gaussians.items()},
     )
-    draw = noise.weights(gaussians, "draw")
-    logits = as_arrays(signature={"draw": signature(eval_copy(prior.network, draw), prior.example)})
-    weights = weights_of(prior, gaussians, draw)
     return replace(weights, posterior={**weights.posterior, **trained, **logits})
 
 

@@ -202,7 +202,7 @@ def _repeat(distribution: MarginDistribution, n: int, seed: int, delta: float) -
         "empirical_risk": winner.errors / n,
         "counting": counting_bound(errors=winner.errors, n=n, d=d, delta=delta),
         "vc": winner.errors / n + bounds.vc_term(h=d + 1, m=n, delta=delta),
-        "pac_bayes": result.certificate.bound,
+        "pac_bayes": result.certificate.bound or 1.0,
         "pac_bayes_risk": distribution.true_risk(randomized),
     }
 

@@ -218,3 +218,8 @@ def _leaves(node: object, key: str = "") -> Iterator[tuple[str, object]]:
             yield from _leaves(child, f"{key}.{name}" if key else str(name))
     else:
         yield key, node
+
+
+def ranked_bound(c: Certificate) -> float:
+    """What a sweep ranks a job by: the randomised bound, or without one the deployed."""
+    return c.deployed.bound if c.bound is None else c.bound

@@ -9,7 +9,8 @@ from typing import Any
 import yaml
 
 from pacbayes.certificate import Certificate
-from pacbayes.runs.config import FORMAT, Config, checked, dotted, nested
+from pacbayes.certificate.migration import FORMAT
+from pacbayes.runs.config import Config, checked, dotted, nested
 from pacbayes.runs.folder import (
     CONFIG_FILE,
     JOB_FILE,
@@ -27,7 +28,7 @@ from pacbayes.runs.folder import (
 )
 from pacbayes.support.errors import PACBayesError, first_line
 from pacbayes.support.files import check_absent, read_file, read_json, write_json
-from pacbayes.sweeps.counting import COUNTS, Search, check_counted
+from pacbayes.sweeps.counting import COUNTS, Search, check_counted, ranked_bound
 
 GRID_FILE, STUDY_FILE, STUDY_RESULTS = "multirun.yaml", "optuna.db", "optimization_results.yaml"
 """What Hydra's grid sweeper and its Optuna sweeper write."""
@@ -208,7 +209,9 @@ def read_sweep(folder: Path) -> Sweep:
     """Every job that was started in ``folder``. This does not verify their certificates."""
     keys = _field(folder / SWEEP_FILE, "keys", list)
     jobs = [_read_job(job) for job in job_folders(folder)]
-    jobs.sort(key=lambda job: (c.contradicted, c.bound) if (c := job.certificate) else (2, 0))
+    jobs.sort(
+        key=lambda job: (c.contradicted, ranked_bound(c)) if (c := job.certificate) else (2, 0)
+    )
     return Sweep(tuple(keys), tuple(jobs))
 
 
@@ -220,8 +223,8 @@ def _check_finished_jobs(folder: Path) -> None:
         rows = tuple(digest for name, digest in was.items() if name.endswith("_rows"))
         if values is None or rows in seen:
             continue
-        now = Config(**values).split_task()
-        if any(was[name] not in (None, digest) for name, digest in now.digests().items()):
+        now = asdict(Config(**values).split().digests())
+        if any(was[name] not in (None, now[name]) for name in was if name.endswith("_rows")):
             raise PACBayesError(
                 f"The data has changed since {job} was certified. Restore it to resume this "
                 "sweep, or choose another folder."

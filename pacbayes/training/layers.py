@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from pacbayes.certificate.learnt_stds import LAST_STEP, SEALED_STEP, STEPS_A_NAT
+from pacbayes.certificate.budget import LAST_STEP, SEALED_STEP, STEPS_PER_NAT
 from pacbayes.certificate.record import Family
 from pacbayes.certifier.noise import check_std, unit_noise
 from pacbayes.support.errors import PACBayesError
@@ -30,19 +30,19 @@ class StdFactor(nn.Module):
     @property
     def step(self) -> Tensor:
         """The position on the grid, with a straight-through gradient."""
-        free = SEALED_STEP - STEPS_A_NAT * self.log
+        free = SEALED_STEP - STEPS_PER_NAT * self.log
         whole = free.detach().round().clamp(1, LAST_STEP)
         return whole + (free - free.detach()) * ((free - whole).abs() <= 1)
 
     def forward(self) -> Tensor:
-        return ((SEALED_STEP - self.step) / STEPS_A_NAT).exp()
+        return ((SEALED_STEP - self.step) / STEPS_PER_NAT).exp()
 
     def nats(self) -> Tensor:
         return ((math.pi * self.step) ** 2 / 6).log()
 
     @torch.no_grad()
     def move_to(self, step: int) -> None:
-        self.log.fill_((SEALED_STEP - step) / STEPS_A_NAT)
+        self.log.fill_((SEALED_STEP - step) / STEPS_PER_NAT)
 
 
 class GaussianParameter(nn.Module):

@@ -12,10 +12,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LambdaLR, LRScheduler, ReduceLROnPlateau
 
-from pacbayes.certificate.risks import Error, Risk
-from pacbayes.certifier.losses import scaled_losses
-from pacbayes.certifier.populations import populations
-from pacbayes.certifier.rows import Rows, resident
+from pacbayes.certifier.rows import Rows, pick, resident
+from pacbayes.risks import Risk
 from pacbayes.support.errors import PACBayesError, users_code
 from pacbayes.support.ranks import from_first_rank, rank, world_size
 from pacbayes.support.runtime import derive_seed, reseed
@@ -79,7 +77,7 @@ class TrainingModule(pl.LightningModule):
         """One epoch's rows. With groups each subject weighs the same, as in the claim."""
         if self.rows.groups is None:
             return torch.randperm(len(self.rows), generator=generator)[: self.epoch_rows]
-        return populations(Error(), self.rows)[0].pick(self.epoch_rows, generator)
+        return pick(self.rows.population(), self.epoch_rows, generator)
 
     def batch(self, rows: Rows, index: Tensor) -> Batch:
         """A copy, since a network may edit its input in place."""
@@ -142,7 +140,7 @@ class TrainingModule(pl.LightningModule):
 
     def _measure(self, name: str, inputs: Tensor, labels: Tensor) -> None:
         outputs = self(inputs).float()
-        losses = scaled_losses(self.risk, outputs.nan_to_num(), labels.cpu())
+        losses = self.risk.losses(outputs.nan_to_num().cpu(), labels.cpu())
         values: dict[str, Tensor | float] = {
             f"{self.trains}/{name}_loss": self.losses.fitting(outputs, labels),
             f"{self.trains}/{name}_error": self.risk.in_units(float(losses.double().mean())),

@@ -4,8 +4,9 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from pacbayes.certificate.parts import Terms, Trials
-from pacbayes.certificate.record import Stratum
+from pacbayes.certificate.budget import CertificateSettings
+from pacbayes.certificate.randomized import bound, estimate, upper_limit
+from pacbayes.certificate.record import Certificate, Stratum, Trials
 from pacbayes.certifier.trials import MonteCarlo
 
 PILOT_ROWS, PILOT_BLOCKS = 30_000, 400
@@ -16,36 +17,32 @@ MOST_ROW_TRIALS, MOST_BLOCK_TRIALS = 50_000_000, 200_000
 
 
 def plan_trials(
-    whole: MonteCarlo,
-    strata: Sequence[MonteCarlo],
-    terms: Terms,
-    *,
-    trials: int | None,
-    slack: float | None,
+    c: Certificate, settings: CertificateSettings, whole: MonteCarlo, strata: Sequence[MonteCarlo]
 ) -> list[int]:
     """The trials for each of the ``strata`` or, where plain trials do better, for the ``whole``.
 
-    They add up to ``trials``, or else should bring sampling slack to ``slack`` of the bound. Any
-    plan is valid, as it is fixed before a trial that counts is scored.
+    They add up to this rate's share of ``settings.trials``, or else should bring sampling slack to
+    ``settings.slack`` of the bound. Any plan is valid, as it is fixed before a trial is scored.
     """
+    trials = settings.trials and max(settings.trials // len(c.risk.rates), 1)
     if trials and (not strata or trials < len(strata)):
         return [trials]
-    per_row, n = terms.block_size == 1, len(whole.population)
+    per_row, n = c.block_size == 1, len(whole.population)
     size = min(PILOT_ROWS, 20 * len(whole.population.positions)) if per_row else PILOT_BLOCKS
     pilots = [
         part.stratum(math.ceil(share * min(size, trials or size)), "pilot")
         for part, share in (zip(strata, PILOT_SHARES, strict=True) if strata else [(whole, 1)])
     ]
-    slack = slack or (0.03 if per_row else 0.04)
+    slack = settings.slack or (0.03 if per_row else 0.04)
     most = trials or (MOST_ROW_TRIALS if per_row else MOST_BLOCK_TRIALS)
     total = trials or (min(n, FEWEST_ROW_TRIALS) if per_row else FEWEST_BLOCK_TRIALS)
     while True:
         options = [
-            (terms.upper_limit(forecast) - terms.estimate(forecast), plan, forecast)
-            for plan, forecast in _forecasts(pilots, total, terms)
+            (upper_limit(c, forecast) - estimate(c, forecast), plan, forecast)
+            for plan, forecast in _forecasts(pilots, total, c)
         ]
         excess, plan, forecast = min(options, key=lambda option: option[0])
-        if total == most or excess <= slack * terms.randomized(forecast):
+        if total == most or excess <= slack * bound(c, forecast):
             break
         total = min(math.ceil(total * 1.15), most)
     in_passes = per_row and len(plan) == 1 and not trials and total >= n
@@ -53,7 +50,7 @@ def plan_trials(
 
 
 def _forecasts(
-    pilots: Sequence[Stratum], total: int, terms: Terms
+    pilots: Sequence[Stratum], total: int, c: Certificate
 ) -> Iterator[tuple[list[int], Trials]]:
     """Each way to spend ``total`` trials, with the counts that the pilots lead one to expect."""
 
@@ -63,18 +60,18 @@ def _forecasts(
             for loss, count in source.histogram.items():
                 counts[loss] += source.n / n * count * trials / source.trials
         # Rounded up where the losses are few, and to the nearest in a long histogram.
-        whole = math.ceil if terms.risk.levels == 1 or trials < sources[0].trials else round
+        whole = math.ceil if c.risk.levels == 1 or trials < sources[0].trials else round
         return Stratum(n=n, histogram={loss: whole(count) for loss, count in counts.items()})
 
     yield [total], Trials.of([expected(pilots, total)])
     if len(pilots) == 2:
-        right, wrong = map(_need, pilots)
+        right, wrong = map(_effort, pilots)
         first = min(max(round(total * right / (right + wrong)), 1), total - 1)
         forecast = [expected(pilots[:1], first), expected(pilots[1:], total - first)]
         yield [first, total - first], Trials.of(forecast)
 
 
-def _need(pilot: Stratum) -> float:
+def _effort(pilot: Stratum) -> float:
     """A sum of n·σ/√trials is least with trials in this proportion. No σ is taken for 0."""
     rate = (pilot.histogram.get(1, 0) + 2) / (pilot.trials + 4)
     return (pilot.n**2 * rate * (1 - rate)) ** (1 / 3)

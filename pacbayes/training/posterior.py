@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from pacbayes.certificate.learnt_stds import owner
+from pacbayes.certificate.budget import owner
 from pacbayes.certificate.record import Caveat
 from pacbayes.certificate.weights import WEIGHT_FILES, group
 from pacbayes.certifier.networks import eval_copy, tensors
@@ -67,7 +67,7 @@ class Posterior(nn.Module):
     @property
     def device(self) -> torch.device:
         """Where the weights are, or were trained: a Trainer moves them to the CPU as it ends."""
-        now = next(iter(self.gaussians.values())).shift.device
+        now = next((p.shift.device for p in self.gaussians.values()), CPU)
         return self.trained_on if now == CPU else now
 
     def train(self, mode: bool = True) -> "Posterior":

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from pacbayes import objectives
 from pacbayes.bounds.theorems import kl_bound
-from pacbayes.certificate.learnt_stds import owner
-from pacbayes.certifier.split import Split
+from pacbayes.certificate.budget import owner
+from pacbayes.certifier.split import SealedSplit
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.runtime import QUIET, Runtime
 from pacbayes.training.cache import network_key
@@ -54,7 +54,7 @@ class PACBayesModule(TrainingModule):
     def __init__(
         self,
         posterior: Posterior,
-        split: Split,
+        split: SealedSplit,
         settings: PosteriorSettings | None = None,
         *,
         delta: float = 0.05,
@@ -62,6 +62,8 @@ class PACBayesModule(TrainingModule):
         runtime: Runtime = QUIET,
     ) -> None:
         refuse_overrides(posterior)
+        if not posterior.gaussians:
+            raise PACBayesError("This prior has no posterior to train. Call pb.certify at once.")
         settings = settings or PosteriorSettings()
         if settings.start is not None:
             start_from(posterior, settings.start)

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import update_bn
 
 from pacbayes.certificate.digests import digest
-from pacbayes.certificate.risks import Error, Risk
 from pacbayes.certifier.checks import stored_copy
 from pacbayes.certifier.cut import Cut
 from pacbayes.certifier.networks import eval_copy, learns_nothing, load_tensors, tensors
 from pacbayes.certifier.rows import MEMORY_LIMIT, Rows, chunks
+from pacbayes.risks import Error, Risk
 from pacbayes.support.errors import PACBayesError, users_code
 from pacbayes.support.ranks import from_first_rank, world_size
 from pacbayes.support.runtime import QUIET, Runtime

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from pacbayes.certificate.risks import Error, Risk
 from pacbayes.certificate.split import number_groups
 from pacbayes.certifier.networks import load_tensors, tensors
 from pacbayes.certifier.rows import Rows, chunks
 from pacbayes.models.committee import Committee
 from pacbayes.models.hugging_face import Encoder
+from pacbayes.risks import Error, Risk
 from pacbayes.support.errors import users_code
 from pacbayes.support.ranks import world_size
 from pacbayes.training.factory import logit_reader

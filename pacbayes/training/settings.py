@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from pacbayes.certificate.learnt_stds import Scope
+from pacbayes.certificate.budget import Scope
 from pacbayes.certificate.record import LEARNT_KINDS, Family, PriorKind
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.settings import (

@@ -6,9 +6,8 @@ from statistics import fmean
 from typing import Any
 
 from pacbayes.certificate import Certificate, Claim
-from pacbayes.certificate.claims import Ingredients
-from pacbayes.certificate.record import LEARNT_KINDS
-from pacbayes.wording.sentences import measured, risk_name, units
+from pacbayes.certificate.evidence import mean_loss
+from pacbayes.wording.sentences import class_names, measured, units
 
 
 @dataclass(frozen=True)
@@ -29,6 +28,8 @@ def baseline(metrics: Mapping[str, Any]) -> float | None:
 def breakdown(certificate: Certificate) -> dict[str, float]:
     """The three terms whose sum is the randomised predictor's bound."""
     c = certificate
+    if c.bound is None or c.empirical_risk is None or c.empirical_risk_upper is None:
+        return {}
     upper = min(c.empirical_risk_upper, c.bound)  # The betting theorem does not start from it.
     return {
         "empirical risk": c.empirical_risk,
@@ -37,15 +38,9 @@ def breakdown(certificate: Certificate) -> dict[str, float]:
     }
 
 
-def counted_loss(certificate: Certificate, claim: Claim) -> float:
+def counted_loss(claim: Claim) -> float:
     """The mean loss, on the scale [0, 1], that a fixed network's claim rests on."""
-    terms = Ingredients.of(certificate).terms
-    return fmean(
-        sum(loss * count for loss, count in terms.histogram_of(counts).items())
-        / (terms.levels * counts["rows"])
-        for counts in claim.counts
-        if counts["rows"]
-    )
+    return fmean([mean_loss(counts) for counts in claim.counts if counts["rows"]] or [1])
 
 
 def class_records(
@@ -60,11 +55,11 @@ def class_records(
 
 
 def class_name(certificate: Certificate, inputs: Mapping[str, Any], label: int) -> str:
-    names = getattr(certificate.risk, "classes", ()) or inputs.get("classes", ())
+    names = class_names(certificate, inputs)
     return names[label] if label < len(names) else str(label)
 
 
-LOPSIDED = 3
+IMBALANCE = 3
 """A class is rare if the commonest has this many times its rows."""
 POOR_FIT = 0.9
 """The share of the best constant's risk from which more rows would hardly help."""
@@ -88,21 +83,21 @@ def advice(
 
 
 def _weakness(c: Certificate, metrics: Mapping[str, Any]) -> str | None:
-    constant, lopsided = baseline(metrics), c.risk.name == "error" and _one_class_rules(metrics)
+    constant, imbalanced = baseline(metrics), c.risk.plain_error and _one_class_rules(metrics)
     limit = c.risk.ceiling if constant is None else constant
     if c.deployed.bound >= limit:
         subject, bound = "This bound", c.deployed.bound
-        cause = "The cause is the lopsided label" if lopsided else _cause(c, limit)
-    elif c.bound >= limit and not lopsided:
+        cause = "The cause is class imbalance" if imbalanced else _cause(c, limit)
+    elif c.bound is not None and c.bound >= limit and not imbalanced:
         subject, bound = "The randomised predictor's bound", c.bound
         cause = _randomized_cause(c, limit)
     else:
         return None
-    # Below a half it still says that the network beats a coin, which lopsided labels make easy.
+    # Below a half it still says that the network beats a coin, which imbalanced classes make easy.
     verdict = "vacuous" if bound >= c.risk.ceiling / 2 else "uninformative"
     if constant is not None:
         verdict += (
-            f": it does not beat the best constant answer, whose {risk_name(c.risk)} on the bound "
+            f": it does not beat the best constant answer, whose {c.risk.description} on the bound "
             f"rows is {measured(constant, c.risk)}"
         )
     return f"{subject} is {verdict}. {cause}."
@@ -112,11 +107,16 @@ def _cause(c: Certificate, limit: float) -> str:
     rarest = min(c.parts, key=lambda part: part.n, default=None)
     if rarest and rarest.n < FEW_UNITS:
         return f"The class {rarest.name!r} has only {rarest.n} bound {units(c)}: collect more"
+    if c.split.distinct is not None and 3 * c.split.distinct < c.n:
+        return (
+            f"Only {c.split.distinct:,} bound rows count if repeats are copies. If they recur "
+            "naturally, set data.duplicates=natural"
+        )
     if c.n < FEW_UNITS:
         return f"n = {c.n} {units(c)} are too few to show much: collect more"
     claim = c.claim(c.deployed.predictor, c.deployed.theorem)
     assert claim is not None
-    if c.risk.in_units(counted_loss(c, claim)) >= POOR_FIT * limit:
+    if c.risk.in_units(counted_loss(claim)) >= POOR_FIT * limit:
         return (
             "The network itself does little better than a constant: the inputs may say little "
             "about the label, or the model or its training may not suit them"
@@ -125,34 +125,39 @@ def _cause(c: Certificate, limit: float) -> str:
 
 
 def _randomized_cause(c: Certificate, limit: float) -> str:
-    if c.empirical_risk >= POOR_FIT * limit:
+    terms = breakdown(c)
+    if terms["empirical risk"] >= POOR_FIT * limit:
         return "Its noise, which prior.relative_std or prior.std sets, spoils the network"
-    if c.sampling_slack > c.bound - c.empirical_risk_upper:
+    if terms["sampling slack"] > terms["complexity"]:
         return f"{c.trials:,} trials are too few: leave certificate.trials unset"
     return _gap_cause(c, pays_kl=True)
 
 
 def _gap_cause(c: Certificate, *, pays_kl: bool) -> str:
     """Why a network that fits has a bound far above its risk."""
-    if pays_kl and c.kl > LARGE_KL:
-        way_out = "a smaller model" if c.prior.kind in LEARNT_KINDS else "prior=split"
+    if pays_kl and (c.kl or 0) > LARGE_KL:
+        way_out = "a smaller model" if c.prior.learnt else "prior=split"
         return f"KL is too large for n = {c.n:,}, which calls for {way_out} or more {units(c)}"
     return f"The network fits, but n = {c.n:,} {units(c)} are too few to show it: collect more"
 
 
 def _one_class_rules(metrics: Mapping[str, Any]) -> bool:
     others = metrics.get("majority_class_error", 1)
-    return 1 - others >= LOPSIDED * others
+    return 1 - others >= IMBALANCE * others
 
 
 def _imbalance(c: Certificate, metrics: Mapping[str, Any], inputs: Mapping[str, Any]) -> str | None:
-    if c.risk.name != "error":
+    if not c.risk.plain_error:
         return None
     pointer = "Overall error hides what a rare class suffers. risk=class_error bounds each class"
     counts = metrics.get("class_counts")
     if counts is None:
-        return f"The label is lopsided. {pointer}." if _one_class_rules(metrics) else None
-    rare = [label for label, count in enumerate(counts) if LOPSIDED * count <= max(counts)]
+        return f"The classes are imbalanced. {pointer}." if _one_class_rules(metrics) else None
+    rare = [
+        label
+        for label, count in enumerate(counts)
+        if IMBALANCE * (count + 2 * count**0.5) <= max(counts) - 2 * max(counts) ** 0.5
+    ]
     if not rare:
         return None
     records = class_records(c, metrics, inputs)
@@ -164,6 +169,6 @@ def _imbalance(c: Certificate, metrics: Mapping[str, Any], inputs: Mapping[str, 
             f", and the deployed network misses {records[label].errors:,} of its "
             f"{records[label].rows:,} {metrics['confusion']['rows']} rows"
         )
-    if len(counts) == 2 and c.unit == "row":
+    if len(counts) == 2:
         pointer += ", and with risk.positive and risk.max_miss it limits the misses"
-    return f"The label is lopsided: {finding}. {pointer}."
+    return f"The classes are imbalanced: {finding}. {pointer}."

@@ -6,20 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from pacbayes.certificate import Certificate
+from pacbayes.certificate.record import PREDICTORS
+from pacbayes.risks.losses import MOST_CLASSES_NAMED
 from pacbayes.wording.advice import advice, baseline, breakdown, class_records
 from pacbayes.wording.sentences import (
     EACH_ALONE,
-    MOST_CLASSES_NAMED,
-    PREDICTORS,
     certified,
     deployed_name,
     deployment,
-    headline,
     measured,
     random_weights,
-    refutations,
-    reservations,
-    risk_name,
+    statement,
     theorem_name,
     units,
     vacuous,
@@ -42,10 +39,13 @@ def summary(
         closing.append(f"Saved in {folder}")
     if c.runs_tried > 1 or c.priors_tried > 1:
         closing.insert(0, paid_for(c))
+    if c.contradicted:
+        closing = closing[-1:] if folder else []
     paragraphs = [
-        refutations(c),
-        [headline(c), *reservations(c), *deployment(c)],
-        _aligned([*_certified_rows(c), *_measured_rows(c, metrics, inputs)]),
+        [*statement(c), *deployment(c)],
+        _aligned(
+            [*([] if c.contradicted else _certified_rows(c)), *_measured_rows(c, metrics, inputs)]
+        ),
         advice(c, metrics, inputs),
         closing,
     ]
@@ -57,11 +57,13 @@ def paid_for(c: Certificate) -> str:
 
 
 def every_claim(c: Certificate) -> str:
+    if c.contradicted:
+        return "None of its claims is to be quoted."
     rows = [(_heading(c), "", "")]
-    claims: list[Any] = [c.deployed, c, *c.claims]
+    claims: list[Any] = [c.deployed, *[c] * (c.bound is not None), *c.claims]
     for claim in claims:
         name = deployed_name(c) if claim is c.deployed else PREDICTORS[claim.predictor]
-        note = theorem_name(claim.theorem) + (", its choice paid for" * (claim is c.deployed))
+        note = theorem_name(claim.theorem) + (", corrected for selection" * (claim is c.deployed))
         note += vacuous(claim.bound, c.risk)
         rows.append((f"  {name}", certified(claim.bound, c.risk), note))
         rows += [(f"    {p.name!r}", certified(p.bound, c.risk), "") for p in claim.parts]
@@ -69,22 +71,26 @@ def every_claim(c: Certificate) -> str:
 
 
 def _heading(c: Certificate) -> str:
-    return f"{'CONTRADICTED' if c.contradicted else 'CERTIFIED'}: {risk_name(c.risk)} at most"
+    return f"CERTIFIED: {c.risk.description} at most"
 
 
 def _certified_rows(c: Certificate) -> Iterator[Row]:
     yield _heading(c), "", ""
-    origin = theorem_name(c.deployed.theorem)
-    if not c.contradicted:
-        origin = f"the {PREDICTORS[c.deployed.predictor]}; {origin}"
+    origin = f"the {PREDICTORS[c.deployed.predictor]}; {theorem_name(c.deployed.theorem)}"
+    size = f"n = {c.n:,} bound {units(c)}"
+    if c.split.distinct is not None:
+        size += f", and {c.split.distinct:,} distinct ones if repeats are copies"
+    origin += f" on {size}" * (c.bound is None)
     yield f"  {deployed_name(c)}", certified(c.deployed.bound, c.risk), origin
+    if c.bound is None:
+        return
     note = "fresh weights for every input" + (", no threshold" * (c.deployed.threshold is not None))
     yield "  randomised predictor", certified(c.bound, c.risk), f"{theorem_name(c.theorem)}; {note}"
     nats = c.prior.learnt_stds.nats
     price = f" ({nats:.2f} for learnt stds)" if nats else ""
     notes = (
-        f"on n = {c.n:,} bound {units(c)}",
-        f"{c.trials:,} trials" + (f" of {c.block_size} rows" if c.block_size > 1 else ""),
+        f"on {size}",
+        f"{c.trials:,} trials" + (f" of {c.block_size} rows" if c.block_size != 1 else ""),
         f"KL = {c.kl:,.2f} nats{price}, over {random_weights(c)}",
     )
     for (name, value), note in zip(breakdown(c).items(), notes, strict=True):
@@ -96,7 +102,7 @@ def _second_risk_rows(c: Certificate) -> Iterator[Row]:
     if also := c.also:
         note = f"{theorem_name(also.theorem)}; of the randomised predictor"
         note += vacuous(also.bound, also.risk)
-        yield f"  also: {risk_name(also.risk)}", certified(also.bound, also.risk), note
+        yield f"  also: {also.risk.description}", certified(also.bound, also.risk), note
 
 
 def _measured_rows(
@@ -112,7 +118,7 @@ def _measured_rows(
         for predictor, name in names.items()
         if predictor in metrics.get(key, ())
     ]
-    if c.parts:
+    if c.deployed.parts:
         records = [each for each in class_records(c, metrics, inputs) if each.rows]
         records.sort(key=lambda each: -each.errors / each.rows)
         for each in records[:MOST_CLASSES_NAMED]:
@@ -124,9 +130,14 @@ def _measured_rows(
     if "bayes_risk" in metrics:
         found.append(("best possible", metrics["bayes_risk"], "Bayes risk"))
     rows = [(f"  {name}", measured(value, c.risk), note) for name, value, note in found]
+    further = dict(metrics.get("deployed", {}))
+    where = f"of the {deployed_name(c)}, on the {further.pop('rows', '')} rows"
+    rows += [(f"  {name}", f"{value:,.4f}", where) for name, value in further.items()]
     return [("MEASURED: not guarantees", "", ""), *rows] if rows else []
 
 
 def _aligned(rows: Sequence[Row]) -> list[str]:
-    names, numbers = (max(len(row[column]) for row in rows if row[1]) for column in (0, 1))
+    names, numbers = (
+        max((len(row[column]) for row in rows if row[1]), default=0) for column in (0, 1)
+    )
     return [f"{name:<{names}}  {number:>{numbers}}  {note}".rstrip() for name, number, note in rows]

@@ -14,7 +14,7 @@ from torch.distributions import Laplace, Normal, kl_divergence
 
 import pacbayes as pb
 from pacbayes import risks
-from pacbayes.certificate.learnt_stds import LAST_STEP, LearntStds
+from pacbayes.certificate.budget import LAST_STEP, LearntStds
 from pacbayes.certifier.certifier import Certifier
 from pacbayes.certifier.sampler import Sampler
 from pacbayes.support.devices import CPU

@@ -6,17 +6,17 @@ import math
 import numpy as np
 import pytest
 import torch
+from pacbayes.certifier.losses import settle_risk
+from pacbayes.certifier.populations import populations
 from scipy import special, stats
 from torch import nn
 
 import pacbayes as pb
 from pacbayes import bounds, risks
 from pacbayes.certificate.record import Stratum
-from pacbayes.certificate.risks import LEVELS
 from pacbayes.certifier.checks import find_problems
-from pacbayes.certifier.losses import settle_risk
-from pacbayes.certifier.populations import populations
 from pacbayes.certifier.rows import Rows
+from pacbayes.risks.base import LEVELS
 from tests.support import blobs
 
 CLASSES, TEST = (blobs(n, classes=3, spread=1.5, seed=n).tensors for n in (600, 150))

@@ -9,9 +9,9 @@ import pytest
 
 from pacbayes.bounds.checks import format_up
 from pacbayes.certificate import Certificate
-from pacbayes.certificate.risks import Error
 from pacbayes.report import figures
 from pacbayes.report.report import write_report
+from pacbayes.risks import Error
 from pacbayes.runs.folder import JOB_FILE, SWEEP_FILE
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.files import write_json

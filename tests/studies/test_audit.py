@@ -5,15 +5,15 @@ from itertools import product
 import numpy as np
 import pytest
 import torch
+from pacbayes.certificate.parts import Terms, Trials
+from pacbayes.certifier.populations import Population
 from scipy.stats import binom, binomtest, norm
 
 from pacbayes.certificate.budget import Budget
 from pacbayes.certificate.claims import CLAIMS
-from pacbayes.certificate.parts import Terms, Trials
-from pacbayes.certificate.risks import RISKS
 from pacbayes.certificate.split import seed_from_labels, split_indices
 from pacbayes.certifier import losses
-from pacbayes.certifier.populations import Population
+from pacbayes.risks import RISKS
 from pacbayes.studies import audit
 from pacbayes.studies.audit import CASES, error_cases, laws, risk_cases
 from pacbayes.studies.audit.tallies import (

@@ -3,10 +3,10 @@ import torch
 from torch import nn
 
 import pacbayes as pb
+from pacbayes.certificate.record import PREDICTORS
 from pacbayes.certifier.sampler import Sampler
 from pacbayes.data.synthetic import MarginDistribution
 from pacbayes.studies.truth import true_risk, true_risks
-from pacbayes.wording.sentences import PREDICTORS
 
 LINE = MarginDistribution()
 

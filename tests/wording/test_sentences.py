@@ -132,8 +132,8 @@ def test_a_contradiction_comes_first_and_nothing_says_deploy(contradicted, cli):
     texts.append(cli("compare", run, "--data", "rows.npz", *factory).stdout)
     for folder in (run, sweep_of(run, [8])):
         text = Page(write_report(folder)).text
-        assert text.index("CONTRADICTED") < text.index("confidence")
-        texts.append(text[text.index("CONTRADICTED") :].partition("Against each setting")[0])
+        assert "confidence" not in text
+        texts.append(text[text.index("CONTRADICTED") :].partition("Leaderboard")[0])
     for text in texts:
         assert text.startswith("CONTRADICTED. The test rows contradict")
         assert "Caveat: 9 rows <b>lack</b> a label." in text
@@ -142,7 +142,7 @@ def test_a_contradiction_comes_first_and_nothing_says_deploy(contradicted, cli):
     assert "9 rows &lt;b&gt;lack" in result._repr_html_()
 
 
-def test_every_dashboard_gets_the_caveats_and_the_deployed_bound(contradicted, tmp_path):
+def test_every_dashboard_gets_the_caveats_and_no_contradicted_bound(contradicted, tmp_path):
     result, c = contradicted[0], contradicted[0].certificate
     for settings in ({"kind": "csv"}, {"kind": "tensorboard"}, WANDB):
         play(result, settings, tmp_path)
@@ -154,8 +154,7 @@ def test_every_dashboard_gets_the_caveats_and_the_deployed_bound(contradicted, t
         name = f"caveat/{caveat.kind}"
         assert float(rows[name]["value"]) == events.Scalars(name)[0].value == summary[name] == 1
         assert all(caveat.text in text for text in (rows[name]["note"], board, summary["claim"]))
-    name = "certificate/deployed/bound"
-    assert float(rows[name]["value"]) == summary[name] == c.deployed.bound
+    assert not [name for name in (*rows, *summary) if name.startswith("certificate/")]
 
 
 def test_verify_prints_one_claim_and_the_others_on_request(cli):

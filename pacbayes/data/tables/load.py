@@ -1,16 +1,13 @@
 """A spreadsheet or a DataFrame with a label, as a task."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from pacbayes.certificate.split import split_indices
-from pacbayes.certifier.rows import Rows
-from pacbayes.data.labels import encode_groups
+from pacbayes.certificate.split import Encoder, Sample, Task
+from pacbayes.data.labels import encode_groups, first_rows
 from pacbayes.data.tables.cells import as_written, clean, name_key
 from pacbayes.data.tables.encoder import encode, read_like, texts_of
 from pacbayes.data.tables.files import read_frame, read_table
@@ -26,9 +23,7 @@ from pacbayes.data.tables.targets import (
     number_labels,
     table_classes,
 )
-from pacbayes.data.task import Task, divided_task
 from pacbayes.data.text import tokenize
-from pacbayes.models.hugging_face import describe_tokenizer
 from pacbayes.support.errors import PACBayesError, listing
 
 _DECIMAL_MARKS = {None: None, "point": ".", "comma": ",", ".": ".", ",": ","}
@@ -77,8 +72,6 @@ def load_table(
     test_path: str | Path | None = None,
     test_sheet: str | None = None,
     test_encoding: str | None = None,
-    split_seed: int | None,
-    prior_fraction: Callable[[int], float],
     regression: bool = False,
     stored: Mapping[str, Any] | None = None,
     model: Mapping[str, Any] | None = None,
@@ -86,9 +79,7 @@ def load_table(
 ) -> Task:
     """Read a CSV, TSV, xlsx or Parquet file. ``options`` are the fields of the classes above.
 
-    The encoder is part of the prior, so it is fitted on the prior rows alone. ``prior_fraction``
-    maps the number of training rows to the prior's share of them. With ``stored``, a
-    saved run's description, its encoder is used and none is fitted.
+    With ``stored``, a saved run's description, its encoder is used and none is fitted.
     """
     if test_path is not None:
         options["test_fraction"] = 0
@@ -97,9 +88,10 @@ def load_table(
     table = read_table(
         path, sheet=sheet, encoding=encoding, prefix="data.", header=header, expected=expected
     )
-    task = _task(table, label, settings, split_seed, prior_fraction, regression, stored, model)
+    task = _task(table, label, settings, regression, stored, model)
     dialect = task.description["dialect"] | {"sheet": sheet, "encoding": encoding}
-    task = replace(task, description=task.description | {"file": table.source, "dialect": dialect})
+    if stored is None:
+        task.description.update(file=table.source, dialect=dialect)
     if test_path is None:
         return task
     test = read_like(
@@ -119,8 +111,6 @@ def load_frame(
     labels: Any,
     *,
     groups: Any = None,
-    split_seed: int | None = None,
-    prior_fraction: Callable[[int], float],
     regression: bool = False,
     **options: Any,
 ) -> Task:
@@ -134,15 +124,13 @@ def load_frame(
     if groups is not None:
         options["group"] = table.names[-1]
     label, settings = table.names[-len(beside)], TableOptions(**options)
-    return _task(table, label, settings, split_seed, prior_fraction, regression, None)
+    return _task(table, label, settings, regression, None)
 
 
 def _task(
     whole: Table,
     label: str | int,
     options: TableOptions,
-    split_seed: int | None,
-    prior_fraction: Callable[[int], float],
     regression: bool,
     stored: Mapping[str, Any] | None,
     model: Mapping[str, Any] | None = None,
@@ -175,61 +163,47 @@ def _task(
         groups = encode_groups(table.columns[group], place=partial(table.place, column=group))
         description["group"] = table.names[group]
 
-    # Until the encoder is fitted, each row's position stands in for its inputs.
-    positions = Rows(torch.arange(len(table)), labels, groups)
-    task = divided_task(
-        positions, classes, {}, test_fraction=options.test_fraction, split_seed=split_seed
-    )
     dialect = {"header": table.has_header, "delimiter": table.delimiter}
     description["dialect"] = dialect | {"sheet": None, "encoding": None}
-    if not isinstance(options, TextOptions):
-        task = replace(task, encoder_fraction=prior_fraction(len(task.train)))
-    elif stored is None:
+    task = Task(
+        train=Sample(table, labels, groups),
+        classes=classes,
+        written=first_rows(table.columns[target]) if classes else {},
+        description=dict(stored or description),
+        test_fraction=options.test_fraction,
+        caveats=tuple(caveats),
+    )
+    if isinstance(options, TextOptions):
         at = table.find(options.text, option="data.text")
         if at in (target, group):
             raise PACBayesError("data.text names the label's or the group's column. Change it.")
-        description |= {"kind": "text", "inputs": [{"column": table.names[at], "kind": "text"}]}
-        stored = description | describe_tokenizer(model or {}, options.max_length)
-    if stored is None:
-        prior = table.take(_prior_rows(task).inputs[:].numpy())
-        notations = {"decimal": decimal, "day_first": options.day_first}
+        if stored is None:
+            from pacbayes.models.hugging_face import describe_tokenizer
+
+            description |= {"kind": "text", "inputs": [{"column": table.names[at], "kind": "text"}]}
+            stored = description | describe_tokenizer(model or {}, options.max_length)
+        tokens, truncated = tokenize(texts_of(table, stored), stored)
+        train = replace(task.train, inputs=tokens)
+        return replace(task, train=train, description={**stored, "truncated": truncated})
+
+    def fit(prior: Table) -> dict[str, Any]:
+        if stored is not None:
+            return {}
+        if not len(prior):
+            raise PACBayesError(
+                "A table's scaling and vocabularies are learnt from prior rows, and there are "
+                "none. Set prior.fraction above 0."
+            )
+        declared = {"decimal": decimal, "day_first": options.day_first}
         features = _features(table, options, besides={target, group})
         inputs, left_out = fit_inputs(
-            prior, features, notations | {"first_year": options.first_year}, file_rows=len(whole)
+            prior, features, declared | {"first_year": options.first_year}, file_rows=len(whole)
         )
-        del prior
-        stored = description | {
-            "kind": "table",
-            "shape": [len(inputs)],
-            "dtype": "float32",
-            "inputs": inputs,
-            "left_out": left_out,
-        }
-    if stored["kind"] == "text":
-        array, truncated = tokenize(texts_of(table, stored), stored)
-        stored = {**stored, "truncated": truncated}
-    else:
-        array = encode(table, stored, fitted_here=True)
-    encoded = torch.from_numpy(array)
-    return replace(
-        task,
-        train=replace(task.train, inputs=encoded[task.train.inputs[:]]),
-        test=task.test and replace(task.test, inputs=encoded[task.test.inputs[:]]),
-        description=dict(stored),
-        caveats=tuple(caveats),
-    )
+        row = {"kind": "table", "shape": [len(inputs)], "dtype": "float32"}
+        return row | {"inputs": inputs, "left_out": left_out}
 
-
-def _prior_rows(task: Task) -> Rows:
-    rows, fraction = task.train, task.encoder_fraction or 0
-    groups = None if rows.groups is None else rows.groups.numpy()
-    prior, _ = split_indices(rows=len(rows), fraction=fraction, seed=task.split_seed, groups=groups)
-    if not len(prior):
-        raise PACBayesError(
-            "A table's scaling and vocabularies are learnt from prior rows, and there are none. "
-            "Set prior.fraction above 0."
-        )
-    return rows.take(prior)
+    encoder = Encoder(fit, lambda rows, fitted: encode(rows, fitted, fitted_here=rows is table))
+    return replace(task, encoder=encoder)
 
 
 def _features(
@@ -268,5 +242,5 @@ def _with_test_rows(task: Task, table: Table) -> Task:
         at = positions[description["group"]]
         place = partial(table.place, column=at)
         groups = encode_groups(table.columns[at], place=place, training=task.train.groups)
-    test = Rows(torch.from_numpy(encode(table, description)), labels, groups)
+    test = Sample(table if task.encoder else encode(table, description), labels, groups)
     return replace(task, test=test, caveats=(*task.caveats, *caveats))

@@ -5,8 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from pacbayes.certificate.record import Caveat
 from pacbayes.data.labels import check_discrete, check_enough, encode_labels, find_classes
@@ -65,7 +63,7 @@ def table_classes(table: Table, target: int, declared: tuple[str, ...]) -> tuple
     return classes
 
 
-def class_labels(table: Table, target: int, classes: Sequence[str]) -> Tensor:
+def class_labels(table: Table, target: int, classes: Sequence[str]) -> np.ndarray:
     return encode_labels(table.columns[target], classes, place=lambda row: table.place(row, target))
 
 
@@ -80,7 +78,7 @@ def label_notation(table: Table, target: int, decimal: str | None) -> dict[str, 
 
 def number_labels(
     table: Table, target: int, notation: Mapping[str, Any], check: NotationCheck | None = None
-) -> Tensor:
+) -> np.ndarray:
     numbers = Quantities.of(table.columns[target], "number", unit=notation.get("unit", ""))
     values = numbers.settled(notation["decimal"], table, target)
     if (unread := np.isnan(values)).any():
@@ -90,7 +88,7 @@ def number_labels(
         )
     if check:
         check.add(numbers, notation["decimal"], target)
-    return torch.from_numpy(values)
+    return values
 
 
 def _source(table: Table, target: int) -> str:

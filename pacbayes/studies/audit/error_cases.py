@@ -12,7 +12,7 @@ from pacbayes.api import fit, learn_prior
 from pacbayes.bounds.binomial import clopper_pearson
 from pacbayes.certificate.budget import Budget
 from pacbayes.certifier.rows import Rows
-from pacbayes.certifier.split import Split
+from pacbayes.data.split import Split
 from pacbayes.data.synthetic import MarginDistribution
 from pacbayes.runs.result import Result
 from pacbayes.studies.audit.quick import BLOCK_TRIALS, ROW_TRIALS, Opaque, certified, least_squares

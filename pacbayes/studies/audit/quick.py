@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from pacbayes.api import certify
 from pacbayes.certifier.prior import Prior
 from pacbayes.certifier.rows import Rows
-from pacbayes.certifier.split import Split
+from pacbayes.data.split import Split
 from pacbayes.runs.result import Result
 from pacbayes.studies.audit.tallies import DELTA
 from pacbayes.support.runtime import seeded

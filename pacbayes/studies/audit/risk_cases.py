@@ -10,10 +10,10 @@ from torch import nn
 from pacbayes import risks
 from pacbayes.api import learn_prior
 from pacbayes.bounds.binomial import clopper_pearson
-from pacbayes.certificate.risks import Risk
 from pacbayes.certifier.rows import Rows
 from pacbayes.certifier.seal import Learner
-from pacbayes.certifier.split import Split
+from pacbayes.data.split import Split
+from pacbayes.risks import Risk
 from pacbayes.runs.result import Result
 from pacbayes.studies.audit.laws import FiniteLaw, clusters, line, patients
 from pacbayes.studies.audit.quick import Opaque, certified, least_squares

@@ -12,6 +12,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from torch import Tensor
 
 from pacbayes.certificate import Certificate
+from pacbayes.certificate.record import PREDICTORS
 from pacbayes.certifier.networks import eval_copy
 from pacbayes.certifier.prior import Prior
 from pacbayes.certifier.rows import Rows, chunks
@@ -22,7 +23,7 @@ from pacbayes.training.prior_module import PriorModule
 from pacbayes.training.settings import PriorSettings
 from pacbayes.training.trainer import train
 from pacbayes.wording.advice import baseline
-from pacbayes.wording.sentences import PREDICTORS, deployed_name
+from pacbayes.wording.sentences import deployed_name
 
 FOLDS, INNER_FOLDS = 5, 2
 FEWEST_ROWS, MOST_ROWS, MOST_NUMBERS = 40, 2000, 2**25

@@ -20,15 +20,14 @@ from pacbayes.bounds.classical import (
     vc_term,
 )
 from pacbayes.certificate import Certificate
-from pacbayes.certificate.claims import Ingredients
-from pacbayes.certificate.risks import Risk
-from pacbayes.certifier.losses import whole_losses
+from pacbayes.certificate.record import PREDICTORS
+from pacbayes.certifier.predictors import Predictors
 from pacbayes.certifier.rows import Rows, chunks
 from pacbayes.report.comparison import ComparisonRow
-from pacbayes.runs.predictors import Predictors
+from pacbayes.risks import Risk
 from pacbayes.runs.result import Result
 from pacbayes.wording.advice import counted_loss
-from pacbayes.wording.sentences import PREDICTORS, deployed_name, measured, theorem_name, units
+from pacbayes.wording.sentences import deployed_name, measured, theorem_name, units
 
 MARGINS = tuple(2 ** (-step / 2) for step in range(20))
 RADII = tuple(2 ** (-step / 2) for step in range(60))
@@ -43,9 +42,16 @@ def guarantees(result: Result, bound_rows: Rows) -> list[ComparisonRow]:
 
 def beyond_plain_error(risk: Risk, *, grouped: bool) -> str | None:
     """Why a method that counts the mistakes on independent rows says nothing of a run."""
-    if risk.name != "error":
+    if not risk.plain_error:
         return f"is of the overall 0-1 error, not of risk={risk.name}"
     return "takes rows to be independent, and a subject's are not" if grouped else None
+
+
+def _dependent(c: Certificate) -> str | None:
+    doubtful = c.split.in_time or c.split.distinct is not None
+    return (
+        "takes rows to be independent, and these repeat or are in time order" if doubtful else None
+    )
 
 
 def not_applicable(methods: Iterable[str], reason: str) -> list[ComparisonRow]:
@@ -54,13 +60,16 @@ def not_applicable(methods: Iterable[str], reason: str) -> list[ComparisonRow]:
 
 def _uniform(result: Result, bound_rows: Rows) -> list[ComparisonRow]:
     certificate, risk = result.certificate, result.certificate.risk
-    if reason := beyond_plain_error(risk, grouped=certificate.unit == "group"):
+    reason = beyond_plain_error(risk, grouped=certificate.unit == "group") or _dependent(
+        certificate
+    )
+    if reason := reason or ("needs a posterior" if certificate.bound is None else None):
         return not_applicable(["finite class", *LINEAR_METHODS], reason)
     predictors = result.predictors()
     rows = Rows(predictors.features(bound_rows.inputs), bound_rows.labels)
     delta = certificate.budget.holdout
-    errors = int(whole_losses(risk, predictors.fixed("mean", rows.inputs), rows.labels).sum())
-    weights = certificate.gaussian_parameters
+    errors = int(risk.losses(predictors.scores("mean", rows.inputs), rows.labels).sum())
+    weights = predictors.weights.count
     if certificate.prior.kind == "private":  # Even a frozen part of its head saw the bound rows.
         weights = sum(p.numel() for p in predictors.prior.cut.body.parameters())
     term = finite_class_term(log_size=32 * weights * math.log(2), m=len(rows), delta=delta)
@@ -76,27 +85,31 @@ def _certified(c: Certificate) -> list[ComparisonRow]:
     chosen = f"{theorem_name(c.deployed.theorem)}, corrected for selection"
     rows = [
         bound("certificate", deployed_name(c), c.deployed.bound, chosen),
-        bound("PAC-Bayes", PREDICTORS["randomized"], c.bound, f"KL = {c.kl:,.2f} nats"),
     ]
+    if c.bound is not None:
+        rows.append(bound("PAC-Bayes", PREDICTORS["randomized"], c.bound, f"KL = {c.kl:,.2f} nats"))
     if draw := c.claim("draw", "disintegrated"):
         rows.append(bound("PAC-Bayes", PREDICTORS["draw"], draw.bound, draw.theorem))
     return rows
 
 
 def _holdout(c: Certificate) -> list[ComparisonRow]:
-    limit = "Clopper-Pearson" if Ingredients.of(c).terms.levels == 1 else "betting"
+    exact = c.risk.levels == 1 and (c.thresholds or not (c.split.groups or c.split.in_time))
+    limit = "Clopper-Pearson" if exact else "betting"
     tight, hoeffding = f"hold-out, {limit}", "hold-out, Hoeffding"
     claim = c.claim("prior", "holdout")
     if claim is None:
         reason = "a private prior saw the bound rows, so none is held out"
         return not_applicable([tight, hoeffding], reason)
-    loss = counted_loss(c, claim)
+    loss = counted_loss(claim)
     note = f"{measured(c.risk.in_units(loss), c.risk)} on the bound {units(c)}"
     bound = partial(
         ComparisonRow.bound, predictor=PREDICTORS["prior"], note=note, ceiling=c.risk.ceiling
     )
     if claim.parts:
         second = ComparisonRow.not_applicable(hoeffding, "bounds one mean, not one for each class")
+    elif doubt := "does not allow for a threshold" if c.thresholds else _dependent(c):
+        second = ComparisonRow.not_applicable(hoeffding, doubt)
     else:
         scaled = nudge_up(loss + hoeffding_term(m=c.n, delta=c.budget.holdout))
         second = bound(hoeffding, value=c.risk.in_units(scaled))

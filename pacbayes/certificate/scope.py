@@ -1,0 +1,146 @@
+"""What a certificate is about and what it assumes, and the record with which one begins."""
+
+from dataclasses import replace
+
+from pacbayes.certificate.budget import CertificateSettings
+from pacbayes.certificate.record import (
+    Caveat,
+    Certificate,
+    Deployed,
+    Digests,
+    PriorRecord,
+    SplitRecord,
+)
+from pacbayes.certificate.split import Sample, prior_count
+from pacbayes.risks import Risk
+from pacbayes.support.errors import PACBayesError
+
+
+def blank_certificate(
+    risk: Risk,
+    prior: PriorRecord,
+    split: SplitRecord,
+    settings: CertificateSettings,
+    digests: Digests,
+    versions: dict[str, str],
+    *,
+    ordered: bool,
+) -> Certificate:
+    """All that is fixed before a loss is counted, with a claim that says nothing yet.
+
+    ``ordered`` says that the rows show an order which no column explains.
+    """
+    budget, caveats = settings.budget, []
+    if settings.tuned:
+        text = (
+            f"Tuned after seeing bound rows: {settings.tuned.rstrip('.')}. Paying for the search "
+            "afterwards does not repair that, so the bound may be somewhat too low."
+        )
+        caveats.append(Caveat(kind="tuned", text=text))
+    return Certificate(
+        deployed=Deployed(
+            predictor="prior", theorem="holdout", file=None, bound=risk.ceiling, delta=budget.delta
+        ),
+        scope=_scope(split, ordered),
+        caveats=tuple(caveats),
+        risk=risk,  # type: ignore[arg-type]
+        unit="group" if split.groups else "row",
+        n=bound_units(split),
+        delta=budget.delta,
+        priors_tried=budget.priors_tried,
+        runs_tried=budget.runs_tried,
+        prior=prior,
+        split=split,
+        digests=digests,
+        versions=versions,
+    )
+
+
+def bound_units(split: SplitRecord) -> int:
+    units = split.groups or split.rows
+    by_chance = prior_count(rows=units, fraction=split.fraction)
+    return units - (by_chance if split.earlier is None else split.earlier)
+
+
+def check_threshold(risk: Risk, bound: Sample, seed: int, settings: CertificateSettings) -> None:
+    """Refuse, before any training, a limit that the bound rows cannot support."""
+    for mask in bound.one_row_a_subject(seed).masks if risk.decision else ():
+        try:
+            risk.decision.check_enough(bound.labels[mask], settings.budget.holdout)  # type: ignore[union-attr]
+        except PACBayesError as error:
+            counted = " Each subject counts once." * (bound.groups is not None)
+            if bound.readings:
+                counted += " Rows that may be copies count once, unless data.duplicates=natural."
+            raise PACBayesError(f"{error}{counted}") from None
+
+
+def with_assumptions(c: Certificate, *, cached: bool = False) -> Certificate:
+    """``cached`` says that features were read from disk."""
+    in_time, grouped = c.split.in_time, c.unit == "group"
+    exact = c.thresholds or c.prior.epsilon or c.theorem not in (None, "catoni", "betting")
+    sentences = (
+        in_time
+        and (
+            "The rows are in time order. The thresholds, the private prior or the chosen theorem "
+            "take those of the held-out period as independent draws from one distribution."
+            if exact
+            else "The rows are in time order, and need not be independent: each claim is about "
+            "the mean, over the held-out rows, of each one's expected loss given those before it."
+        ),
+        not in_time
+        and f"The {'subjects' if grouped else 'rows'} are independent draws from one "
+        "distribution, and new ones come from it too.",
+        grouped and "Each subject weighs the same, however many rows it has.",
+        c.split.duplicates == "natural" and "Rows that repeat do so naturally: none was copied.",
+        c.split.duplicates == "copies" and "Rows that repeated were copies, and were dropped.",
+        c.split.distinct is not None
+        and "Rows repeat. The claims on the bound rows hold if they all recur naturally, and if "
+        "they were all copied. The test_set and disagreement claims take them as natural.",
+        "The settings were tuned after seeing bound rows, as the caveat says."
+        if c.has_caveat("tuned")
+        else "The network's code, its fixed constants, the risk and the prior's settings were "
+        "chosen without looking at the bound rows, but for the search counted next.",
+        f"The result was picked from at most {c.priors_tried} prior(s) and {c.runs_tried} "
+        "certification(s), counts that were "
+        + ("declared afterwards." if c.has_caveat("tuned") else "fixed beforehand."),
+        "The list of classes, the shape of a row, a file's dialect and column names, and which "
+        "columns hold identifiers, subjects or times are taken as known beforehand, though they "
+        "were read from all rows.",
+        "No step before this run, such as a fitted scaler or a choice of columns, learnt from the "
+        "bound rows, and any code given for the prior's training read only the rows handed to it.",
+        c.prior.statement and f"The user states: {c.prior.statement}",
+        c.prior.epsilon
+        and f"The prior is {c.prior.epsilon:g}-differentially private while its noise is unknown. "
+        "That is keyed by a digest which is published here, so the rows get no actual privacy.",
+        cached
+        and "Any features that an earlier run kept on disk are those of this network's frozen "
+        "layers. Some rows were computed again, and a recount computes them all.",
+        (c.digests.test_rows or c.digests.unlabelled_rows)
+        and "The test and unlabelled rows come from the same distribution, and nothing was tuned "
+        "on them. Only the test_set and disagreement claims need this.",
+    )
+    return replace(c, assumptions=tuple(s for s in sentences if isinstance(s, str)))
+
+
+def _scope(split: SplitRecord, ordered: bool) -> str:
+    unit = "subjects" if split.groups else "rows"
+    if split.period:
+        about = (
+            f"the held-out period, {split.period[0]} to {split.period[1]}, and later {unit} only "
+            "while they behave as those did"
+        )
+    elif split.in_time:
+        about = "the held-out subjects, who overlap in time with the prior's, not a later period"
+    elif ordered:
+        about = (
+            "further rows mixed as these are, from these same subjects, sources and period: the "
+            "rows are not in random order, so new ones may fare worse"
+        )
+    else:
+        about = f"new {unit} from the same source as these"
+    unseen = "copied subjects" if split.groups else "subjects that no column names"
+    return (
+        f"The claims cover {about}; no check can see {unseen} (only the same ones are then "
+        "covered), a later change in the source, most synthetic rows, or copies among natural "
+        "repeats."
+    )

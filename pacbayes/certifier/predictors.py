@@ -1,0 +1,167 @@
+"""The predictors of one run. What is counted here is what ``predict`` runs and what is exported."""
+
+import io
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pacbayes.certificate.budget import LearntStds
+from pacbayes.certificate.weights import Weights
+from pacbayes.certifier.networks import as_arrays, eval_copy, made_up_rows, same_logits
+from pacbayes.certifier.noise import Gaussians, Noise
+from pacbayes.certifier.prior import Prior
+from pacbayes.certifier.rows import Inputs, chunks, take
+from pacbayes.certifier.sampler import Sampler
+from pacbayes.risks.base import NOT_FINITE, Decision
+from pacbayes.support.devices import full_precision
+from pacbayes.support.errors import PACBayesError
+from pacbayes.support.runtime import QUIET, Runtime
+
+ENSEMBLE_SIZE = 15
+LARGE_BACKBONE, BACKBONE_ROWS = 5_000_000, 256
+"""A frozen backbone with more weights is too slow to run again on more rows than these."""
+
+
+@dataclass(frozen=True)
+class Counted:
+    """The bound rows, and the outputs on them that a certificate counted, before any threshold."""
+
+    noise: str
+    inputs: Inputs
+    outputs: Mapping[str, Tensor]
+
+    def __reduce__(self) -> Any:
+        return type(None), ()  # A pickled model must not hold its training rows.
+
+
+class Decided(nn.Module):
+    """A network followed by its decision."""
+
+    def __init__(self, network: nn.Module, risk: Decision, thresholds: Sequence[float]) -> None:
+        super().__init__()
+        self.network, self.risk, self.thresholds = network, risk, thresholds
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.risk.decide(self.network(x), self.thresholds)
+
+
+@dataclass(frozen=True, eq=False)
+class Predictors:
+    """The prior's network, with any ``thresholds``, and those that a posterior gives, if any."""
+
+    prior: Prior
+    gaussians: Gaussians
+    noise: Noise
+    draw: Mapping[str, Tensor]
+    thresholds: Sequence[float] = ()
+    runtime: Runtime = field(default=QUIET)
+
+    @classmethod
+    def of(cls, prior: Prior, gaussians: Gaussians, seed: int) -> "Predictors":
+        noise = Noise.of(prior, gaussians, seed) if gaussians.means else Noise(prior.digest)
+        return cls(prior, gaussians, noise, noise.weights(gaussians, "draw"))
+
+    def on(self, runtime: Runtime) -> "Predictors":
+        return replace(self, runtime=runtime)
+
+    @cached_property
+    def sampler(self) -> Sampler:
+        self.prior.check_seal()
+        return Sampler(self.prior.cut, self.gaussians, self.runtime.device)
+
+    @property
+    def fixed(self) -> dict[str, Mapping[str, Tensor]]:
+        """Each fixed network's values for the Gaussian parameters."""
+        drawn = {"mean": self.gaussians.means, "draw": self.draw} if self.draw else {}
+        return drawn | {"prior": self.prior.means}
+
+    @cached_property
+    def weights(self) -> Weights:
+        prior, chosen = self.prior, LearntStds(self.prior.learn_std, dict(self.gaussians.std_steps))
+        posterior, draw = self.gaussians.arrays(), as_arrays(draw=self.draw)
+        return Weights(prior.arrays(), posterior, draw, prior.family, chosen)
+
+    def features(self, inputs: Inputs) -> Inputs:
+        """What the other methods take: the outputs of the frozen start of the network."""
+        return self.prior.cut.features(inputs, self.runtime)
+
+    def scores(self, name: str, features: Inputs) -> Tensor:
+        """A fixed network's outputs before any threshold."""
+        scores = self.sampler.logits(self.fixed[name], features)
+        if not scores.isfinite().all():  # argmax would quietly pick a class for NaN.
+            raise PACBayesError(NOT_FINITE)
+        return scores
+
+    def outputs(self, name: str, features: Inputs) -> Tensor:
+        """The ensemble gives shares of votes, and the randomised predictor differs on each call."""
+        if name != "prior" and not self.draw:
+            raise PACBayesError(f"This run has no posterior, and so no predictor {name!r}.")
+        if name == "ensemble":
+            return self._ensemble(features)
+        if name == "randomized":
+            return self._randomized(features)
+        return self._decided(name, self.scores(name, features))
+
+    def network(self, name: str) -> nn.Module:
+        """One fixed network, whole, as a plain module of its own."""
+        if name not in self.fixed:
+            raise PACBayesError(
+                f"{name!r} is not one fixed network of this run: use {', '.join(self.fixed)}."
+            )
+        self.prior.check_seal()
+        network, risk = eval_copy(self.prior.network, self.fixed[name]), self.prior.risk.of(name)
+        if isinstance(risk, Decision):
+            return eval_copy(Decided(network, risk, self.thresholds))
+        return network
+
+    def check_export(self, name: str, archive: bytes) -> None:
+        """Refuse an archive of our own making unless it gives the outputs that were counted.
+
+        A run that was loaded has no rows, so its export is compared on made-up ones.
+        """
+        counted = self.prior.counted
+        if counted is not None and counted.noise == self.noise.key:
+            inputs, expected = counted.inputs, self._decided(name, counted.outputs[name])
+        else:
+            inputs = made_up_rows(self.prior.example)
+            expected = self.outputs(name, self.features(inputs))
+        if sum(p.numel() for p in self.prior.cut.stem.parameters()) > LARGE_BACKBONE:
+            rows = torch.randperm(len(inputs), generator=self.noise.generator("measure", 3))
+            inputs, expected = take(inputs, rows[:BACKBONE_ROWS]), expected[rows[:BACKBONE_ROWS]]
+        exported = torch.export.load(io.BytesIO(archive)).module()
+        with full_precision():
+            outputs = torch.cat([exported(batch.clone()) for batch in chunks(inputs)])
+        if not same_logits(outputs, expected):
+            raise PACBayesError(
+                f"The export of the {name} network gives other outputs on the bound rows than "
+                "those that were counted, so no certificate is written. If features were cached, "
+                "set PACBAYES_FEATURES=off and run again."
+            )
+
+    def _decided(self, name: str, scores: Tensor) -> Tensor:
+        if self.thresholds and isinstance(risk := self.prior.risk.of(name), Decision):
+            # In NumPy, as when counting, so that ties fall the same way.
+            return torch.from_numpy(risk.decide(scores.numpy(), self.thresholds))
+        return scores
+
+    def _ensemble(self, features: Inputs) -> Tensor:
+        total = torch.zeros(())
+        for member in range(ENSEMBLE_SIZE):
+            weights = self.noise.weights(self.gaussians, "ensemble", member)
+            outputs = self.sampler.logits(weights, features)
+            if not self.prior.risk.regression:
+                outputs = nn.functional.one_hot(outputs.argmax(1), outputs.shape[1])
+            total = total + outputs.double()
+        return total / ENSEMBLE_SIZE
+
+    def _randomized(self, features: Inputs) -> Tensor:
+        generator = torch.Generator(self.sampler.device)
+        generator.seed()
+        if self.sampler.block_size == 1:
+            return self.sampler.once(features, generator).cpu()
+        rows = (features[index : index + 1] for index in range(len(features)))
+        return torch.cat([next(self.sampler.trials(row, generator)) for row in rows]).cpu()

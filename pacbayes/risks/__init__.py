@@ -1,0 +1,45 @@
+"""The risks that can be certified, as in ``pb.fit(…, risk=pb.risks.ClassError())``."""
+
+from typing import Any, get_args
+
+from pacbayes.risks.base import Risk
+from pacbayes.risks.losses import (
+    AbsoluteError,
+    ClassError,
+    Cost,
+    CrossEntropy,
+    Error,
+    SquaredError,
+    TopK,
+    Within,
+)
+from pacbayes.support.errors import PACBayesError
+
+__all__ = [
+    "AbsoluteError",
+    "ClassError",
+    "Cost",
+    "CrossEntropy",
+    "Error",
+    "SquaredError",
+    "TopK",
+    "Within",
+]
+
+AnyRisk = Error | ClassError | Cost | TopK | CrossEntropy | AbsoluteError | SquaredError | Within
+SecondRisk = Error | TopK | CrossEntropy
+"""The risks that need nothing from the rows but their labels' numbers."""
+
+RISKS: dict[str, type[Risk]] = {
+    kind.model_fields["name"].default: kind for kind in get_args(AnyRisk)
+}
+
+
+def as_risk(risk: Any) -> Risk:
+    """A risk from itself, from its name, or from a mapping of its ``name`` and its settings."""
+    if type(risk) in RISKS.values():
+        return risk
+    settings = risk if isinstance(risk, dict) else {"name": risk}
+    if not isinstance(name := settings.get("name"), str) or name not in RISKS:
+        raise PACBayesError(f"risk={name!r} is not one of {', '.join(RISKS)}.")
+    return RISKS[name](**{key: value for key, value in settings.items() if value is not None})

@@ -1,0 +1,258 @@
+"""What every risk provides. Its arrays may be NumPy's or torch's."""
+
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from decimal import ROUND_CEILING, Decimal, localcontext
+from typing import Annotated, Any, ClassVar
+
+import numpy as np
+from pydantic import ConfigDict, Field
+
+from pacbayes.bounds.checks import format_up, nudge_up
+from pacbayes.support.errors import PACBayesError
+from pacbayes.support.settings import Settings
+
+LEVELS = 4096
+"""A loss that is not 0 or 1 is rounded up to a multiple of 1/LEVELS. Part of the format."""
+
+NOT_FINITE = (
+    "The network gave NaN or infinite logits. Check the scale of the inputs, lower the learning "
+    "rate or the prior's std, and mask classes with a large finite number."
+)
+
+Array = Any
+Share = Annotated[float, Field(gt=0, lt=1)]
+Readings = Sequence[tuple[np.ndarray, np.ndarray]]
+"""The outputs and labels of the bound rows, under each reading of repeated rows."""
+
+
+@dataclass(frozen=True)
+class Rate:
+    """One mean loss that gets a bound, such as the error on one class.
+
+    Attributes:
+        name: its name among the parts of a claim.
+        share: its share of δ, after paying for every threshold that was tried.
+        claim: the claim that it belongs to.
+        limit: the bound that the threshold was chosen to meet, if it was.
+        order_statistic: whether the bound is that of the most errors which ``limit`` allows.
+    """
+
+    name: str = ""
+    share: float = 1.0
+    claim: str = "holdout"
+    limit: float | None = None
+    order_statistic: bool = False
+
+
+class Risk(Settings):
+    """A loss, the outputs that it needs, the rows that it counts, and its sentence.
+
+    Bounds are worked out for the loss scaled to [0, 1], and ``in_units`` takes them back.
+    """
+
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+    prefix = "risk."
+    name: str
+
+    title: ClassVar[str]
+    predicate: ClassVar[str]
+    """Templates of its name and of its claim, which may use its fields."""
+    levels: ClassVar[int] = 1
+    regression: ClassVar[bool] = False
+    plain_error: ClassVar[bool] = False
+    """Whether it is the 0-1 error, which the factor-two and disagreement claims need."""
+    reads_scores: ClassVar[bool] = False
+    """Whether the loss reads more of the outputs than their highest."""
+    needs_logits: ClassVar[bool] = False
+    weighs_classes: ClassVar[bool] = False
+    certifies_probabilities: ClassVar[bool] = False
+
+    def losses(self, outputs: Array, labels: Array) -> Array:
+        """Each row's loss in [0, 1]. A class that the network lacks has the loss 1."""
+        raise NotImplementedError
+
+    def whole_losses(self, outputs: Array, labels: Array) -> Array:
+        """The same as whole multiples of 1/``levels``, rounded up."""
+        losses, xp = self.losses(outputs, labels), library(outputs)
+        losses = losses if self.levels == 1 else xp.ceil(losses * self.levels)
+        return xp.asarray(losses, dtype=xp.int64)
+
+    @property
+    def rates(self) -> tuple[Rate, ...]:
+        return (Rate(),)
+
+    def masks(self, labels: np.ndarray) -> list[np.ndarray]:
+        """The rows that each of ``rates`` counts."""
+        return [np.ones(len(labels), bool)]
+
+    def counted(self, outputs: np.ndarray, labels: np.ndarray) -> list[tuple[Array, Array]]:
+        """For each of ``rates``, the rows that it counts and every row's whole loss."""
+        losses = self.whole_losses(outputs, labels)
+        return [(mask, losses) for mask in self.masks(labels)]
+
+    @property
+    def decision(self) -> "Decision | None":
+        """The risk of the prior's network with a threshold, if the bound rows are to set one."""
+        return None
+
+    def of(self, predictor: str) -> "Risk":
+        """The risk that applies to the outputs of ``predictor``."""
+        return self.decision if predictor == "prior" and self.decision else self
+
+    def settled(self, classes: Sequence[str], prior_labels: np.ndarray, *, named: bool) -> "Risk":
+        """This risk with nothing left open. Unless ``named``, the ``classes`` are only numbers."""
+        return self
+
+    def check_labels(self, labels: np.ndarray) -> None:
+        # NaN is never off by more than a tolerance, and a negative class is in no class's claim.
+        if labels.ndim != 1 or not np.isfinite(labels).all():
+            raise PACBayesError(
+                "Each row must have one finite label. Remove the rows that do not, or use "
+                "risk=custom for targets of another shape."
+            )
+        if not self.regression and (labels.dtype.kind == "f" or (labels < 0).any()):
+            odd = [*labels[(labels < 0) | (labels != labels.round())][:1], labels[0]][0]
+            raise PACBayesError(
+                f"A row has the label {odd:g}, but labels must be class numbers 0, 1, 2, …. For a "
+                "continuous label, set risk to absolute_error, squared_error or within."
+            )
+
+    def shape_problem(self, shape: Sequence[int], classes: int) -> str | None:
+        """Why a batch of outputs of this shape will not do, if it will not."""
+        if len(shape) != 2:
+            return f"it must return logits of shape (rows, classes), not {tuple(shape)}"
+        if self.regression and shape[1] != 1:
+            return f"it gives {shape[1]} outputs, and a regression needs one"
+        return f"it gives {shape[1]} logits for {classes} classes" if shape[1] < classes else None
+
+    def answers(self, outputs: Array) -> Array:
+        """What ``predict`` gives: each row's class or, from a single output, its number."""
+        return outputs[:, 0] if outputs.shape[1] == 1 else outputs.argmax(1)
+
+    def columns(self, outputs: np.ndarray, classes: Sequence[str]) -> dict[str, list[Any]]:
+        """The answers by name. The last column is the one that the claim is about."""
+        answers = Risk.answers(self, outputs)
+        return {"prediction": list(answers) if self.regression else names_of(answers, classes)}
+
+    def measurements(self, outputs: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+        """Further figures that are worth showing beside the claim, by name."""
+        return {}
+
+    @property
+    def ceiling(self) -> float:
+        """The largest loss, in the risk's own units."""
+        return 1.0
+
+    def in_units(self, scaled: float) -> float:
+        """Take a bound on the ``scaled`` loss, in [0, 1], to the risk's own units, rounding up."""
+        return scaled if self.ceiling == 1 else nudge_up(scaled * self.ceiling)
+
+    @property
+    def description(self) -> str:
+        return self.title.format(**dict(self))
+
+    def sentence(self, bound: float, parts: dict[str, float], inputs: str) -> str:
+        """What a network does to ``inputs``. ``parts`` has the bounds of the named rates."""
+        numbers = {"percent": percent(bound), "bound": self.printed(min(bound, self.ceiling))}
+        return self.predicate.format(inputs=inputs, **numbers, **dict(self))
+
+    @property
+    def decimals(self) -> int:
+        """Four for a share, and as fine a step of any other scale."""
+        return max(0, 4 - math.floor(math.log10(self.ceiling)))
+
+    def printed(self, bound: float) -> str:
+        """A bound in the risk's units, rounded up."""
+        with localcontext() as context:
+            context.rounding = ROUND_CEILING
+            return f"{Decimal(repr(float(bound))):,.{self.decimals}f}"
+
+
+class Decision(Risk):
+    """The risk of a fixed scorer that never saw the bound rows, with thresholds that they set.
+
+    Its losses, rates and answers are those of the outputs that ``decide`` gives.
+    """
+
+    reads_scores = True
+
+    @property
+    def decision(self) -> "Decision":
+        return self
+
+    def choose(self, readings: Readings, delta: float) -> tuple[float, ...]:
+        """Thresholds that meet the limits under every reading, or a refusal."""
+        raise NotImplementedError
+
+    def decide(self, outputs: Array, thresholds: Sequence[float]) -> Array:
+        raise NotImplementedError
+
+    def check_enough(self, labels: np.ndarray, delta: float) -> None:
+        """Refuse limits that no network could meet on bound rows with these labels."""
+        raise NotImplementedError
+
+
+def library(array: Array) -> Any:
+    """NumPy or torch, whichever ``array`` belongs to."""
+    return np if isinstance(array, np.ndarray) else sys.modules["torch"]
+
+
+def like(values: Any, array: Array, dtype: Any) -> Array:
+    """``values`` in the library of ``array``, and on its device."""
+    if isinstance(array, np.ndarray):
+        return np.asarray(values, dtype)
+    return array.new_tensor(values, dtype=dtype)
+
+
+def in_float64(array: Array) -> Array:
+    return library(array).asarray(array, dtype=library(array).float64)
+
+
+def log_softmax(logits: Array) -> Array:
+    xp = library(logits)
+    gaps = logits - xp.amax(logits, 1)[:, None]
+    return gaps - xp.log(xp.exp(gaps).sum(1))[:, None]
+
+
+def of_true_class(scores: Array, labels: Array) -> tuple[Array, Array]:
+    """Each row's score for its own class, and whether the network has that class."""
+    known = labels < scores.shape[1]
+    return scores[library(scores).arange(len(scores)), labels * known], known
+
+
+def names_of(labels: np.ndarray, classes: Sequence[str]) -> list[Any]:
+    """A class that has no name goes by its number, and −1, which is no answer, by None."""
+    return [
+        None if label < 0 else classes[label] if label < len(classes) else str(label)
+        for label in labels.tolist()
+    ]
+
+
+def percent(bound: float) -> str:
+    return f"{Decimal(format_up(min(bound, 1))) * 100:.2f}%"
+
+
+def find_class(name: str | float, classes: Sequence[str], *, key: str) -> int:
+    """The label of a class. A config loses quotes and the spelling of ``true`` and ``1.0``."""
+    if not isinstance(name, str) and len(twins := [c for c in classes if _number(c) == name]) > 1:
+        raise PACBayesError(f"{key} has the number {name}, which may be any of {twins}. Quote it.")
+    for spelling in (str, _unquoted, _number):
+        found = [i for i, other in enumerate(classes) if spelling(other) == spelling(str(name))]
+        if len(found) == 1:
+            return found[0]
+    listed = ", ".join(map(repr, classes[:20]))
+    raise PACBayesError(f"{key} names {name!r}, which is not one of the classes: {listed}.")
+
+
+def _unquoted(text: str) -> str:
+    return text.strip("'\"").casefold()
+
+
+def _number(text: str) -> float:
+    try:
+        return float(_unquoted(text))
+    except ValueError:
+        return math.nan
