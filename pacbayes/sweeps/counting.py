@@ -10,7 +10,7 @@ from typing import Any
 from pacbayes.certificate.budget import CertificateSettings
 from pacbayes.certificate.digests import digest
 from pacbayes.certificate.record import Certificate
-from pacbayes.runs.config import FREE, dotted
+from pacbayes.runs.config import FREE, GROUPS, dotted
 from pacbayes.support.errors import PACBayesError
 
 # Every other key counts as changing the prior, so a key added later is safe by default.
@@ -65,14 +65,12 @@ class Search:
     def varying(self) -> set[str]:
         """The settings that may differ between jobs."""
         variants = [dotted(variant) for variant in self.variants]
-        swept = [f"{axis.key}." for axis in self.axes if not axis.is_group]
-        return {".".join(key.split(".")[:2]).rstrip(".") for key in swept} | {
-            key
-            for key in set().union(*variants)
-            if len(texts := {str(variant.get(key)) for variant in variants}) > 1
-            or any("${" in text for text in texts)
-            or any(axis.startswith(f"{key}.") or key.startswith(axis) for axis in swept)
-        }
+        keys = {".".join(axis.key.split(".")[:2]) for axis in self.axes if not axis.is_group}
+        for key in set().union(*variants):
+            texts = {str(variant.get(key)) for variant in variants}
+            if len(texts) > 1 or "${" in "".join(texts) or key.partition(".")[0] in keys:
+                keys.add(key)
+        return keys | {key.partition(".")[0] for key in keys if not key.startswith(GROUPS)}
 
     @property
     def digest(self) -> str:

@@ -1,6 +1,7 @@
 import pytest
 
 from pacbayes import api
+from pacbayes.report import figures
 from pacbayes.runs import result
 
 
@@ -15,3 +16,4 @@ def no_exports_or_reports(request, monkeypatch):
     if "whole_runs" not in request.fixturenames:
         monkeypatch.setattr(result, "EXPORTS", {})
         monkeypatch.setattr(api, "write_report", lambda folder: None)
+        monkeypatch.setattr(figures, "svg_text", lambda figure: "")  # For a sweep's page.

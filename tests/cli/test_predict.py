@@ -54,7 +54,8 @@ def mynet(cli):
 def test_scrambling_a_tables_bound_rows_leaves_the_prior_alone(cli, prior):
     def certificate(scrambled, folder):
         write_table(scrambled)
-        options = (f"prior={prior}", "split_seed=0", *QUICK[:2], *QUICK[3:])
+        options = (f"prior={prior}", "split_seed=0", *QUICK[:2], "posterior.epochs=0")
+        options += ("certificate.trials=20", *(QUICK[2:3] if prior == "split" else ()))
         cli("train", *TABLE, *options, f"hydra.run.dir={folder}")
         return pb.Certificate.read(folder)
 

@@ -15,7 +15,7 @@ from pacbayes.training.prior_module import PriorModule
 from tests.support import QUICK
 
 FOLDER = Path("sweep")
-SWEEP = ("train", *QUICK, "hydra.sweep.dir=sweep")
+SWEEP = ("train", *QUICK, "certificate.trials=200", "hydra.sweep.dir=sweep")
 
 
 @pytest.fixture
@@ -96,7 +96,10 @@ def test_failed_jobs_are_marked_and_a_rerun_runs_only_them(cli, monkeypatch, wan
 
     for other in (("posterior.lr=1,2,3,4",), ("seed=1",)):
         assert "holds another sweep" in cli(*command, *other).stderr
-    assert "holds a sweep" in cli("train", *QUICK, "hydra.run.dir=sweep").stderr
+    assert (
+        "holds a sweep"
+        in cli("train", *QUICK, "certificate.trials=200", "hydra.run.dir=sweep").stderr
+    )
 
 
 def test_declared_counts_multiply_and_unpaid_priors_leave_no_best_run(cli):

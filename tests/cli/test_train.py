@@ -42,7 +42,7 @@ def test_the_same_seed_gives_the_same_certificate(cli):
 @pytest.mark.parametrize(
     "choice",
     [
-        "model=cnn prior.epochs=1 augment.rotate=5",
+        "model=cnn model.channels=[4,4,4,4] model.width=8 prior.epochs=1 augment.rotate=5",
         "model=linear prior=random objective=quadratic certificate.theorem=lambda",
         "model=linear prior=private data.test_fraction=0",
         "model=scattering model.basis=none prior=random",
