@@ -6,4 +6,7 @@ tune: head  # or lora, all
 rank: 8
 width: null  # of a hidden layer before the head
 dropout: 0
+preprocessing: declared  # as the model's own files say; or basic
+prompt: null  # put before each text: the model's default prompt, if it has one
 image_size: 224
+crop: true  # if the model's own resizing does

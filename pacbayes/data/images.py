@@ -3,7 +3,7 @@
 import logging
 import os
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
@@ -22,6 +22,7 @@ from pacbayes.certificate.split import Sample, Task
 from pacbayes.certifier.rows import LazyInputs, describe
 from pacbayes.data.labels import encode_groups, encode_labels, find_classes, first_rows
 from pacbayes.data.tables.table import Column
+from pacbayes.models.recipes import Resize
 from pacbayes.support.errors import PACBayesError, first_line, listing
 
 log = logging.getLogger(__name__)
@@ -65,8 +66,13 @@ def find_images(folder: Path) -> dict[str, Path]:
     return images
 
 
-def lazy_images(files: Sequence[Path], shape: Sequence[int]) -> LazyInputs:
-    """Inputs of ``shape`` that are read on demand. A corrupt file is named now, before training."""
+def lazy_images(
+    files: Sequence[Path], shape: Sequence[int], resize: Mapping[str, Any] | None = None
+) -> LazyInputs:
+    """Inputs of ``shape`` that are read on demand. A corrupt file is named now, before training.
+
+    ``resize`` holds the fields of a ``Resize``. Without it, images are stretched bilinearly.
+    """
     files = [file.absolute() for file in files]
 
     def check(file: Path) -> None:
@@ -74,7 +80,8 @@ def lazy_images(files: Sequence[Path], shape: Sequence[int]) -> LazyInputs:
             pass
 
     _in_threads(check, files)
-    return LazyInputs(partial(_read_batch, files, tuple(shape)), torch.arange(len(files)))
+    read = partial(_read_batch, files, tuple(shape), Resize(**resize) if resize else None)
+    return LazyInputs(read, torch.arange(len(files)))
 
 
 def _in_threads(work: Callable[[Any], None], items: Iterable[Any]) -> None:
@@ -83,19 +90,32 @@ def _in_threads(work: Callable[[Any], None], items: Iterable[Any]) -> None:
         list(workers.map(work, items))
 
 
-def _read_batch(files: list[Path], shape: tuple[int, ...], positions: Sequence[int]) -> Tensor:
+def _read_batch(
+    files: list[Path], shape: tuple[int, ...], resize: Resize | None, positions: Sequence[int]
+) -> Tensor:
     channels, height, width = shape
     batch = np.empty((len(positions), *shape), np.float32)
+    side = 2 * (resize.scaled if resize else max(height, width))
 
     def read(row: int) -> None:
-        with _opened(files[positions[row]], side=2 * max(height, width)) as image:
+        with _opened(files[positions[row]], side=side) as image:
             upright, white = _flatten(ImageOps.exif_transpose(image) or image, channels)
-            pixels = np.asarray(upright.resize((width, height), Image.Resampling.BILINEAR))
+            pixels = np.asarray(_resized(upright, (width, height), resize))
         batch[row] = np.atleast_3d(pixels).transpose(2, 0, 1)
         batch[row] /= white
 
     _in_threads(read, range(len(positions)))
     return torch.from_numpy(batch).clamp_(0, 1)
+
+
+def _resized(image: Image.Image, size: tuple[int, int], resize: Resize | None) -> Image.Image:
+    if resize is None:
+        return image.resize(size, Image.Resampling.BILINEAR)
+    # Only the part that is kept is scaled: the whole of a long, thin image could fill the memory.
+    (height, top), (width, left) = resize.axes(image.height, image.width)
+    x0, x1 = (x * image.width / width for x in (left, left + resize.size))
+    y0, y1 = (y * image.height / height for y in (top, top + resize.size))
+    return image.resize(size, Image.Resampling[resize.interpolation.upper()], (x0, y0, x1, y1))
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from torch import nn
 from pacbayes.certifier.networks import Factory
 from pacbayes.models import standard
 from pacbayes.models.hugging_face import hf_classifier, pinned
-from pacbayes.models.pretrained import load_weights, timm_classifier
+from pacbayes.models.pretrained import completed_timm, load_weights, timm_classifier
 from pacbayes.models.scattering import scattering_classifier
 from pacbayes.models.table_encoder import TableEncoder
 from pacbayes.support.errors import PACBayesError, import_named
@@ -29,6 +29,7 @@ TABLE_MLP = {
     "gaussian": "head",
 }
 MOST_BINNED_COLUMNS = 100
+DEFAULT_IMAGE_SIZE = 32
 
 
 def completed_model(
@@ -40,6 +41,8 @@ def completed_model(
     """
     if model.get("kind") == "hf":
         return pinned(model)
+    if model.get("kind") == "timm":
+        return completed_timm(model)
     if model.get("kind") != "mlp":
         return dict(model)
     given = {key: value for key, value in model.items() if value is not None}
@@ -48,6 +51,18 @@ def completed_model(
         return {**model, **PLAIN_MLP, **given}
     few = sum(bool(entry.get("quantiles")) for entry in inputs["inputs"]) <= MOST_BINNED_COLUMNS
     return {**model, **TABLE_MLP, "bins": few, **given}
+
+
+def image_reading(model: Mapping[str, Any], size: int | None) -> tuple[int, dict[str, Any] | None]:
+    """The size at which image files are read for ``model``, and its ``Resize`` if it has one."""
+    if model.get("kind") in ("hf", "timm"):
+        model = completed_model(model, {}, learnt=False)
+    if size is None:
+        size = model.get("image_size", DEFAULT_IMAGE_SIZE)
+    resize = (model.get("recipe") or {}).get("resize")
+    if resize and resize["size"] != size:  # The network resizes these again, and crops them then.
+        resize = resize | {"size": size, "scaled": size}
+    return size, resize
 
 
 def network_factory(

@@ -282,8 +282,9 @@ def _figure(plain: Curves, bagged: Curves) -> Figure:
                 if panel is upper:
                     panel.plot(curve.sizes, curve.upper, line, color=colours[name], label=label)
                     continue
-                shown = (a[curve.resolved] for a in (curve.sizes, curve.mean, 2 * curve.error))
-                panel.errorbar(*shown, fmt=line, color=colours[name], label=label, capsize=2)
+                bars = 2 * curve.error
+                n, mean, bars = (a[curve.resolved] for a in (curve.sizes, curve.mean, bars))
+                panel.errorbar(n, mean, bars, fmt=line, color=colours[name], label=label, capsize=2)
     # Once nearly every sample's classifier is almost perfect, its quantile plunges off any scale.
     upper.set_ylim(1e-4, 0.5)
     for panel, title in (
