@@ -6,6 +6,7 @@ defaults:
 
 model:
   name: facebook/dinov2-small
+  preprocessing: basic  # whole images, without the processor's crop
   image_size: 168
   width: 600
   dropout: 0.3

@@ -8,5 +8,5 @@ width: null  # of a hidden layer before the head
 dropout: 0
 preprocessing: declared  # as the model's own files say; or basic
 prompt: null  # put before each text: the model's default prompt, if it has one
-image_size: 224
+image_size: null  # the model's own
 crop: true  # if the model's own resizing does

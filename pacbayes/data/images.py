@@ -22,6 +22,7 @@ from pacbayes.certificate.split import Sample, Task
 from pacbayes.certifier.rows import LazyInputs, describe
 from pacbayes.data.labels import encode_groups, encode_labels, find_classes, first_rows
 from pacbayes.data.tables.table import Column
+from pacbayes.models.factories import image_reading
 from pacbayes.models.recipes import Resize
 from pacbayes.support.errors import PACBayesError, first_line, listing
 
@@ -174,12 +175,18 @@ def load_image_folder(
     path: str | Path,
     test_path: str | Path | None = None,
     test_fraction: float = 0.2,
-    size: int,
+    size: int | None = None,
     channels: int,
     group: str | None = None,
     regression: bool = False,
+    model: Mapping[str, Any] | None = None,
+    stored: Mapping[str, Any] | None = None,
 ) -> Task:
     """Images are read on demand, and resized to ``size``×``size`` with 1 or 3 ``channels``."""
+    if stored is None:
+        size, resize = image_reading(model or {}, size)
+    else:
+        size, resize = stored["shape"][-1], stored.get("resize")
     if channels not in (1, 3):
         raise PACBayesError(f"data.channels must be 1 (grey) or 3 (colour), not {channels!r}.")
     if not isinstance(size, int) or not 1 <= size <= MAX_SIZE:
@@ -197,8 +204,10 @@ def load_image_folder(
     shape, folder = (channels, size, size), Path(path).expanduser()
     files = _labelled_files(folder)
     classes = find_classes(_folder_names(files, depth=0), source=str(path))
-    rows = _rows(files, classes, shape, grouped=bool(group))
+    rows = _rows(files, classes, shape, resize, grouped=bool(group))
     description = describe("image", rows.inputs) | {"white": 255, "file": folder.resolve().name}
+    if resize:
+        description["resize"] = resize
     written = first_rows(_folder_names(files, depth=0))
     task = Task(
         train=rows,
@@ -213,7 +222,7 @@ def load_image_folder(
         return task
     files = _labelled_files(Path(test_path).expanduser())
     return replace(
-        task, test=_rows(files, classes, shape, grouped=bool(group), training=rows.groups)
+        task, test=_rows(files, classes, shape, resize, grouped=bool(group), training=rows.groups)
     )
 
 
@@ -258,6 +267,7 @@ def _rows(
     files: dict[str, Path],
     classes: Sequence[str],
     shape: Sequence[int],
+    resize: Mapping[str, Any] | None,
     *,
     grouped: bool,
     training: np.ndarray | None = None,
@@ -268,4 +278,4 @@ def _rows(
     if grouped:
         subjects = _folder_names(files, depth=1)
         groups = encode_groups(subjects, place=lambda at: str(paths[at]), training=training)
-    return Sample(lazy_images(paths, shape), labels, groups)
+    return Sample(lazy_images(paths, shape, resize), labels, groups)

@@ -54,7 +54,8 @@ def read_inputs(
     if path.is_dir() or path.suffix.lower() in SUFFIXES:
         _check_takes_images(path, description)
         images = find_images(path) if path.is_dir() else {path.name: path}
-        return lazy_images(list(images.values()), description["shape"]), list(images)
+        files, resize = list(images.values()), description.get("resize")
+        return lazy_images(files, description["shape"], resize), list(images)
     inputs = conform(_read_array(path), description, source=path)
     return inputs, [str(row) for row in range(len(inputs))]
 

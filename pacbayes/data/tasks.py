@@ -62,7 +62,6 @@ LOADERS = {
 FURTHER_KEYS = {"table": "TableOptions", "text": "TextOptions", "boltzmann": "MarginDistribution"}
 """The dataclass, beside the loader, whose fields it takes as ``**kwargs``."""
 USERS_DATA = ("table", "text", "image_folder", "arrays")
-DEFAULT_IMAGE_SIZE = 32
 
 
 def load_task(
@@ -92,8 +91,6 @@ def load_task(
             raise PACBayesError(
                 f"The labels of data={kind} are classes. Choose a risk for classes."
             )
-    if kind == "image_folder" and options.get("size") is None:
-        options["size"] = (model or {}).get("image_size") or DEFAULT_IMAGE_SIZE
     # Any data can have unlabelled rows: they are read as `predict` would read them.
     path, sheet, encoding = (
         None if (value := options.pop(f"unlabelled_{key}", None)) is None else str(value)

@@ -1,6 +1,7 @@
 """Our inputs and features, beside those of each model's own library."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch.nn import functional as F
 
 import pacbayes as pb
 from pacbayes.data.images import lazy_images
+from pacbayes.data.inputs import read_inputs
 from pacbayes.data.text import tokenize
 from pacbayes.models.factories import completed_model, image_reading, network_factory
 from pacbayes.models.hugging_face import describe_tokenizer
@@ -145,6 +147,38 @@ def test_the_crop_follows_the_users_size_or_is_turned_off():
     image = photographs()[0]
     whole = as_array(image.resize((32, 32), Image.Resampling.BICUBIC))
     assert torch.equal(read(hf(crop=False), [image]), whole)
+
+
+@pytest.mark.slow
+def test_a_run_reads_new_files_as_its_processor_did_without_the_models_folder(cli):
+    own = transformers.ViTModel(transformers.ViTConfig(**VISION)).eval()
+    own.save_pretrained("model")
+    save_cropping_processor()
+    wide, files = photographs()[0], [Path(f"photos/{at // 10}/{at:02}.png") for at in range(20)]
+    images = [wide.crop((25 * at, 100, 25 * at + 75, 150)) for at in range(20)]
+    for image, file in zip(images, files, strict=True):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        image.save(file)
+    data = ("data=image_folder", "data.path=photos", "model=hf", "model.name=model")
+    brief = ("posterior.epochs=1", "certificate.trials=200", "hydra.run.dir=run")
+    assert (done := cli("train", *data, *brief)).returncode == 0, done.stderr
+    processor = transformers.AutoImageProcessor.from_pretrained("model")
+    shutil.rmtree("model")
+    result = pb.load("run")
+    prepare = next(m for m in result.network().modules() if isinstance(m, DeclaredInput))
+    ours = prepare(read_inputs("photos", result.inputs)[0][:])
+    assert_same_pixels(ours, processor(images, return_tensors="pt").pixel_values, prepare.std)
+    assert (done := cli("verify", "run", "--recount")).returncode == 0, done.stderr
+
+
+def test_training_on_text_that_is_all_unknown_names_the_tokenizer(cli):
+    save_text_model()
+    rows = "".join(f"{'ดี' * (at + 1)},{at % 2}\n" for at in range(40))
+    Path("thai.csv").write_text("text,y\n" + rows, encoding="utf-8")
+    data = ("data=text", "data.path=thai.csv", "data.text=text", "data.label=y")
+    done = cli("train", *data, "model=hf", "model.name=model")
+    assert done.returncode == 1
+    assert "almost wholly into [UNK]" in done.stderr
 
 
 @pytest.mark.parametrize("family", ["CLIP", "Siglip"])

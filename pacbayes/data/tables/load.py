@@ -177,12 +177,13 @@ def _task(
         at = table.find(options.text, option="data.text")
         if at in (target, group):
             raise PACBayesError("data.text names the label's or the group's column. Change it.")
+        new = stored is None
         if stored is None:
             from pacbayes.models.hugging_face import describe_tokenizer
 
             description |= {"kind": "text", "inputs": [{"column": table.names[at], "kind": "text"}]}
             stored = description | describe_tokenizer(model or {}, options.max_length)
-        tokens, truncated = tokenize(texts_of(table, stored), stored)
+        tokens, truncated = tokenize(texts_of(table, stored), stored, training=new)
         train = replace(task.train, inputs=tokens)
         return replace(task, train=train, description={**stored, "truncated": truncated})
 
