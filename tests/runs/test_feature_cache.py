@@ -8,11 +8,13 @@ from torch import nn
 
 import pacbayes as pb
 from pacbayes.certifier.rows import LazyInputs, Rows
+from pacbayes.runs import feature_cache
 from pacbayes.runs.feature_cache import _checksum, cached
 from tests.support import blobs, quick_fit
 
 ROWS = 3000
 SEEN = Counter()
+STEM = nn.Linear(1, 1)
 TRAIN, TEST = blobs(ROWS), blobs(500, seed=1)
 
 
@@ -115,3 +117,37 @@ def test_lazy_rows_are_read_twice_and_may_not_change():
     x[pb.Split((torch.arange(ROWS), labels)).bound_rows.inputs[-1]] += 1
     with pytest.raises(pb.PACBayesError, match="changed or reshuffled"):
         pb.certify(posterior, split)
+
+
+def fetch_rows(*numbers):
+    fetch = cached(STEM, lambda batch: batch.expand(-1, 1000), torch.device("cpu"))
+    for number in numbers:
+        fetch(torch.full((1, 1), float(number)))
+
+
+@pytest.mark.skipif(os.name != "posix", reason="file modes")
+def test_only_the_owner_can_read_the_cache(cache):
+    fetch_rows(1)
+    (entry,) = cache.glob("*/*")
+    assert [path.stat().st_mode & 0o077 for path in (cache, entry.parent, entry)] == [0, 0, 0]
+    entry.parent.chmod(0o755)
+    fetch_rows(2)
+    assert entry.parent.stat().st_mode & 0o077 == 0
+
+
+def test_the_least_used_entries_and_partial_files_go_and_nothing_else(cache, monkeypatch):
+    monkeypatch.setattr(feature_cache, "SIZE_LIMIT", 50_000)
+    fetch_rows(0)
+    (first,) = cache.glob("*/*")
+    (partial := first.with_name(".partial-left")).touch()
+    (cache / "mine").mkdir()
+    (users := cache / "mine" / first.name).touch()
+    os.utime(users, (0, 0))
+    for start in range(1, 40, 4):
+        for entry in first.parent.iterdir():
+            os.utime(entry, (0, entry.stat().st_mtime - 60))
+        fetch_rows(0, *range(start, start + 4))
+        assert sum(entry.stat().st_size for entry in first.parent.iterdir()) <= 50_000
+        assert first.exists()
+    assert len(list(first.parent.iterdir())) > 6
+    assert users.exists() and not partial.exists()
