@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from pacbayes._version import __version__
 from pacbayes.support.errors import PACBayesError
@@ -17,6 +19,7 @@ from pacbayes.support.ranks import rank
 
 ACCELERATORS = ("cpu", "cuda", "gpu", "mps", "auto")
 CPU = torch.device("cpu")
+CPU_INFO = Path("/proc/cpuinfo")
 Device = torch.device | str
 
 log = logging.getLogger(__name__)
@@ -80,22 +83,33 @@ def mention_idle_gpu(device: torch.device, setting: str) -> None:
 
 def environment(device: torch.device) -> dict[str, str]:
     """What can change the noise or the rounding, and so decides whether a replay is exact."""
-    if device.type == "cuda":
-        hardware = torch.cuda.get_device_name(device)
-    else:
-        info = Path("/proc/cpuinfo")
-        models = (
-            re.findall(r"^model name\s*: (.*)", info.read_text(), re.M) if info.exists() else []
-        )
-        name = models[0] if models else platform.processor()
-        hardware = f"{name} ({torch.backends.cpu.get_cpu_capability()})"
     return {
         "pacbayes": __version__,
         "torch": str(torch.__version__),
         "device": device.type,
-        "hardware": hardware,
+        "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else _processor(),
         "threads": str(torch.get_num_threads()),
     }
+
+
+def _processor() -> str:
+    """Where the system names only the architecture, as macOS does, it is ``unknown``."""
+    name = platform.processor() if platform.system() == "Windows" else ""
+    with suppress(OSError, IndexError):
+        name = re.findall(r"^model name\s*: (.*)", CPU_INFO.read_text(), re.M)[0]
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()})" if name else "unknown"
+
+
+class ResizeOnCpu(TorchFunctionMode):
+    """Runs on the CPU what has no deterministic gradient on a GPU, or what MPS may refuse."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        pools = func is F.adaptive_avg_pool2d and args[1] not in (1, (1, 1))
+        bicubic = func is F.interpolate and kwargs["mode"] == "bicubic"
+        if ((pools or bicubic) and args[0].requires_grad) or (pools and args[0].is_mps):
+            return func(args[0].cpu().float(), *args[1:], **kwargs).to(args[0])
+        return func(*args, **kwargs)
 
 
 @contextmanager
@@ -113,6 +127,8 @@ def full_precision() -> Iterator[None]:
         for device_type in ("cpu", "cuda", "mps"):
             if torch.is_autocast_enabled(device_type):
                 stack.enter_context(torch.autocast(device_type, enabled=False))
+        if torch.backends.mps.is_available() and torch.mps.current_allocated_memory():
+            stack.enter_context(ResizeOnCpu())
         stack.enter_context(torch.no_grad())
         yield
 

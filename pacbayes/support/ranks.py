@@ -1,6 +1,7 @@
 """The processes of a distributed run."""
 
 import os
+from datetime import timedelta
 from pathlib import Path
 from typing import TypeVar
 
@@ -47,4 +48,6 @@ def join_ranks(device: torch.device, *, meeting: Path | None = None) -> None:
             store=dist.FileStore(str(meeting), size) if meeting else None,
             rank=int(os.environ["RANK"]),
             world_size=size,
+            # Ranks can be hours apart, as when only one machine has cached a backbone's features.
+            timeout=timedelta(days=1),
         )

@@ -5,6 +5,7 @@ import hashlib
 import json
 import random
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -58,6 +59,7 @@ class Runtime:
 
 
 QUIET = Runtime()
+_GLOBAL_GENERATORS = threading.RLock()
 
 
 def derive_seed(*purpose: object) -> int:
@@ -74,8 +76,11 @@ def reseed(*purpose: object) -> None:
 
 @contextmanager
 def seeded(*purpose: object) -> Iterator[None]:
-    """Reseed the global generators, and give the caller their own state back afterwards."""
-    with ExitStack() as stack:
+    """Reseed the global generators, and give the caller their own state back afterwards.
+
+    All threads share those generators, so they take turns here.
+    """
+    with _GLOBAL_GENERATORS, ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 from torch import nn
@@ -31,6 +31,7 @@ from pacbayes.support.runtime import Runtime
 from pacbayes.training.module import Curves, replay
 
 PACKAGE = Path(__file__).parents[1]
+LOCK_SECONDS = 10.0
 STORED_MODULES = {
     "Logits": "pacbayes.nn.outputs",
     "TwoLogits": "pacbayes.nn.outputs",
@@ -166,12 +167,9 @@ def train_once(
         return train()
     path = runtime.prior_cache / f"{key[:32]}.safetensors"
     with ExitStack() as stack:
-        if rank() == 0:
-            try:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(FileLock(path.with_suffix(".lock")))
-            except OSError as error:
-                raise PACBayesError(f"Cannot write {path.parent}: {error.strerror}.") from error
+        # The ranks meet after each attempt, so none waits long enough to time out.
+        while not from_first_rank(rank() == 0 and _lock(path.with_suffix(".lock"), stack)):
+            pass
         stored = from_first_rank(_read(path) if rank() == 0 and path.exists() else None)
         if stored is None:
             curves = train()
@@ -183,6 +181,17 @@ def train_once(
     load_tensors(network, stored[0])
     replay(stored[1], runtime.loggers)
     return stored[1]
+
+
+def _lock(path: Path, stack: ExitStack) -> bool:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        stack.enter_context(FileLock(path, timeout=LOCK_SECONDS))
+    except Timeout:
+        return False
+    except OSError as error:
+        raise PACBayesError(f"Cannot write {path.parent}: {error.strerror}.") from error
+    return True
 
 
 def _read(path: Path) -> tuple[dict[str, torch.Tensor], Curves]:

@@ -216,6 +216,9 @@ def linear_moments(
     Given ``x`` they are independent Gaussians, so sampling them gives each row its own draw, if
     the layer is applied once, to one vector.
     """
+    if not x.is_meta and torch.is_autocast_enabled(x.device.type):
+        with torch.autocast(x.device.type, enabled=False):  # Variances underflow in float16.
+            return linear_moments(x.float(), means, variances)
     # The floor keeps the gradient finite for an all-zero row.
     return F.linear(x, *means), (F.linear(x * x, *variances) + 1e-30).sqrt()
 
@@ -310,7 +313,7 @@ class _DrawWithKL(torch.autograd.Function):
         ratio = log_ratio.exp()
         excess = ratio - 1
         u, e = shift.view(-1), excess.view(-1)
-        kl = (excess.sum() - log_ratio.sum()).add_(e @ e + u @ u, alpha=0.5).relu_()
+        kl = (excess.sum() - log_ratio.sum()).add_(e.dot(e) + u.dot(u), alpha=0.5).relu_()
         ctx.tensors = shift, std, noise, ratio, excess
         steps = torch.addcmul(shift, noise, ratio)
         return torch.addcmul(mean, steps, std, out=steps), kl
@@ -336,7 +339,7 @@ class _MomentsWithKL(torch.autograd.Function):
         ctx: Any, shift: Tensor, log_ratio: Tensor, mean: Tensor, std: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         excess, u, scale = (2 * log_ratio).exp_().sub_(1), shift.view(-1), std * std
-        kl = ((excess.sum() + u @ u) / 2 - log_ratio.sum()).relu_()
+        kl = ((excess.sum() + u.dot(u)) / 2 - log_ratio.sum()).relu_()
         variance = torch.addcmul(scale, excess, scale)
         ctx.save_for_backward(shift, std, variance, excess)
         return torch.addcmul(mean, shift, std), variance, kl

@@ -98,6 +98,13 @@ class TrainingModule(pl.LightningModule):
         """The optimiser that is used unless the settings give one."""
         raise NotImplementedError
 
+    @property
+    def fused(self) -> bool:
+        """Whether to fuse the optimiser. Fused SGD never fills its momentum if a gradient scaler
+        skips the first step, and Lightning cannot clip a fused optimiser's gradients."""
+        scaler = getattr(self.trainer.precision_plugin, "scaler", None)
+        return scaler is None and not self.trainer.gradient_clip_val
+
     def configure_optimizers(self) -> Any:
         planned = self.trainer.estimated_stepping_batches
         if 1 <= planned < math.inf:  # A user's own Trainer decides how long training lasts.

@@ -114,8 +114,8 @@ class PACBayesModule(TrainingModule):
         self.as_logits = logit_reader(posterior.prior.network, posterior.prior.example)
         self.noise = NoisePool(seed, posterior.prior.family)
         self.register_buffer("running_risk", torch.tensor(-1.0))
-        if settings.compile:  # On a GPU, this mode replays the step as a CUDA graph.
-            self.estimates = torch.compile(self.estimates, mode="reduce-overhead", dynamic=False)  # type: ignore[method-assign]
+        modes = ("default", "reduce-overhead") if settings.compile else ()
+        self.compiled = {m: torch.compile(self.estimates, mode=m, dynamic=False) for m in modes}
 
     def forward(self, inputs: Tensor) -> Tensor:
         """The logits of a batch of ``inputs``, under one draw."""
@@ -140,7 +140,7 @@ class PACBayesModule(TrainingModule):
             groups,
             lr=default if self.settings.lr is None else self.settings.lr,
             momentum=self.settings.momentum,
-            fused=not self.trainer.gradient_clip_val,
+            fused=self.fused,
         )
 
     def risk_and_kl(self, features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -173,7 +173,11 @@ class PACBayesModule(TrainingModule):
         """
         min_kl = torch.full_like(self.running_risk, floor * self.n)
         features = self.posterior.features(inputs)
-        value, risk, kl, running_risk = self.estimates(features, labels, min_kl)
+        # A CUDA graph's replay overwrites the last gradients, so these must not be accumulating.
+        trainer = self._trainer if self.automatic_optimization else None
+        mode = "reduce-overhead" if trainer and trainer.accumulate_grad_batches == 1 else "default"
+        estimates = self.compiled.get(mode, self.estimates)
+        value, risk, kl, running_risk = estimates(features, labels, min_kl)
         self.running_risk.copy_(running_risk)
         self.record(risk=risk, kl=kl)
         return value

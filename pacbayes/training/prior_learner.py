@@ -100,6 +100,7 @@ class PriorLearner:
                 replay(curves, runtime.loggers)
                 return curves
             module = self._module(network, cut if fixed_stem else None, rows)
+            module.stops_early = settings.epochs is None
             train(module, runtime, key=key)
             try:
                 stored_copy(untrained, network, example)

@@ -81,6 +81,8 @@ class PriorModule(TrainingModule):
     settings: PriorSettings
     leeway = 0.0
     """A later epoch is kept if its validation loss is within this share of the lowest."""
+    stops_early = False
+    """Whether to stop once the network has clearly overfitted, since no later epoch is kept."""
 
     def __init__(
         self,
@@ -139,11 +141,7 @@ class PriorModule(TrainingModule):
             step = {"lr": self.settings.lr or rate or lr}
             groups.append({"params": [p for p in own if p.ndim > 1], **step})
             groups.append({"params": [p for p in own if p.ndim <= 1], "weight_decay": 0.0, **step})
-        return torch.optim.AdamW(
-            groups,
-            weight_decay=self.settings.weight_decay,
-            fused=not self.trainer.gradient_clip_val,
-        )
+        return torch.optim.AdamW(groups, weight_decay=self.settings.weight_decay, fused=self.fused)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         inputs, labels = batch
@@ -185,6 +183,15 @@ class PriorModule(TrainingModule):
         if loss < self.best_loss * (1 + self.leeway):
             self.best_loss = min(loss, self.best_loss)
             self.best = {n: t.to("cpu", copy=True) for n, t in tensors(self.network).items()}
+
+    def on_train_epoch_end(self) -> None:
+        super().on_train_epoch_end()
+        key = "prior/validation_loss"
+        losses = [row[key] for row in self.curves if key in row]
+        patience = max(self.epochs // 10, 10)
+        if self.stops_early and len(losses) >= self.warm_up * self.epochs + patience:
+            # The margins cover noise, which is a large share of a loss that is near zero.
+            self.trainer.should_stop |= min(losses[-patience:]) > 1.15 * min(losses) + 0.01
 
     def on_fit_end(self) -> None:
         load_tensors(self.network, self.best)

@@ -20,9 +20,10 @@ from pytorch_lightning.loggers.logger import DummyLogger
 from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 from pytorch_lightning.strategies import DDPStrategy
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pacbayes.certificate.digests import digest
-from pacbayes.support.devices import local_devices, process_count
+from pacbayes.support.devices import ResizeOnCpu, local_devices, process_count
 from pacbayes.support.errors import PACBayesError, users_code
 from pacbayes.support.files import write_file
 from pacbayes.support.ranks import from_first_rank, world_size
@@ -138,8 +139,9 @@ def train(module: TrainingModule, runtime: Runtime = QUIET, *, key: str | None =
         return
     name, checkpoint = module.trains, _checkpoint(module, runtime.checkpoints, key)
     with ExitStack() as stack:
-        _contain_lightning(stack)
         stack.enter_context(seeded(name, module.seed))
+        _contain_lightning(stack)
+        _choose_kernels(stack, module, runtime)
         advance = stack.enter_context(runtime.bar(f"Training the {name}", module.total_steps))
         callbacks = [*module.settings.callbacks, Progress(advance), *as_tuple(checkpoint)]
         trainer = _trainer(module.epochs, callbacks, runtime)
@@ -197,6 +199,18 @@ def _trainer(epochs: int, callbacks: Iterable[pl.Callback], runtime: Runtime) ->
         return pl.Trainer(
             max_epochs=epochs, enable_checkpointing=saving, plugins=plugins, **settings
         )
+
+
+def _choose_kernels(stack: ExitStack, module: TrainingModule, runtime: Runtime) -> None:
+    """Avoid the kernels that stay non-deterministic on a GPU when torch is told only to warn."""
+    if runtime.device.type == "cpu":
+        return
+    deterministic = runtime.trainer.get("deterministic", "warn")
+    if deterministic == "warn":
+        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+    images, compiled = module.rows.inputs[:1].ndim > 2, getattr(module.settings, "compile", False)
+    if images and not compiled and (deterministic or runtime.device.type == "mps"):
+        stack.enter_context(ResizeOnCpu())
 
 
 def _contain_lightning(stack: ExitStack) -> None:

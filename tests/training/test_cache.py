@@ -5,11 +5,13 @@ from functools import partial
 
 import pytest
 import torch
+from filelock import FileLock
 from torch import nn
 
 import pacbayes as pb
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.runtime import Runtime
+from pacbayes.training import cache
 from pacbayes.training.augment import Affine
 from pacbayes.training.cache import code_key, network_key, train_once
 from pacbayes.training.prior_module import PriorModule
@@ -22,9 +24,9 @@ def network(activation=nn.Tanh, dilation=1):
     return nn.Sequential(*layers)
 
 
-def learn(cache, make=network, rows_seed=0, epochs=1, **options):
+def learn(folder, make=network, rows_seed=0, epochs=1, **options):
     split = pb.Split(blobs(60, shape=(1, 4, 4), seed=rows_seed), fraction=0.5, seed=0)
-    settings, runtime = pb.PriorSettings(epochs=epochs), Runtime(prior_cache=cache)
+    settings, runtime = pb.PriorSettings(epochs=epochs), Runtime(prior_cache=folder)
     return pb.learn_prior(make, split, settings, runtime=runtime, **options)
 
 
@@ -89,6 +91,22 @@ def test_parallel_jobs_train_once_and_get_the_same_weights(tmp_path):
         list(pool.map(job, layers))
     assert len(trained) == 1
     assert all(torch.equal(layer.weight, trained[0].weight) for layer in layers)
+
+
+def test_ranks_keep_meeting_while_the_first_waits_for_the_lock(tmp_path, monkeypatch):
+    other_job, meetings = FileLock(tmp_path / "key.lock"), []
+
+    def meet(value):
+        meetings.append(value)
+        if len(meetings) == 3:
+            other_job.release()
+        return value
+
+    monkeypatch.setattr(cache, "LOCK_SECONDS", 0.01)
+    monkeypatch.setattr(cache, "from_first_rank", meet)
+    other_job.acquire()
+    train_once(nn.Linear(2, 2), list, "key", Runtime(prior_cache=tmp_path))
+    assert meetings[:4] == [False, False, False, True]
 
 
 def test_a_damaged_entry_is_refused(tmp_path):

@@ -5,7 +5,7 @@ import torch
 
 import pacbayes as pb
 from pacbayes.runs import result
-from pacbayes.support.devices import own_device, process_count
+from pacbayes.support.devices import CPU, environment, own_device, process_count
 from tests.support import QUICK, quick_fit
 
 
@@ -35,3 +35,11 @@ def test_the_command_line_takes_them_and_no_logger(cli, devices, monkeypatch):
     assert done.returncode == 0, done.stderr
     assert pb.verify("run").checked
     assert not list(Path("run").glob("*.csv"))
+
+
+def test_a_processor_without_a_model_name_is_unknown(tmp_path, monkeypatch):
+    monkeypatch.setattr("pacbayes.support.devices.CPU_INFO", info := tmp_path / "cpuinfo")
+    monkeypatch.setattr("platform.system", lambda: "Darwin")
+    assert environment(CPU)["hardware"] == "unknown"
+    info.write_text("processor\t: 0\nmodel name\t: Chip 9\n")
+    assert environment(CPU)["hardware"].startswith("Chip 9 (")

@@ -24,7 +24,7 @@ def errors(prior, split):
 @pytest.mark.filterwarnings("ignore")
 def test_a_linear_head_matches_logistic_regression_at_any_scale():
     x, labels = embeddings(6000)
-    plain = pb.Split((x, labels), fraction=0.1)
+    plain = pb.Split((x, labels), fraction=0.1, seed=0)
     oracle = LogisticRegressionCV(Cs=[3, 30, 300], cv=3, max_iter=300)
     oracle.fit(plain.prior_rows.inputs, plain.prior_rows.labels)
     best = (oracle.predict(plain.bound_rows.inputs) != plain.bound_rows.labels.numpy()).sum()
@@ -32,7 +32,7 @@ def test_a_linear_head_matches_logistic_regression_at_any_scale():
         {"kind": "linear"}, {"kind": "array", "shape": [48], "classes": range(6)}
     )
     for scale, factory in ((1e-3, None), (1, None), (1e3, None), (1, built_in)):
-        split = pb.Split((x * scale, labels), fraction=0.1)
+        split = pb.Split((x * scale, labels), fraction=0.1, seed=0)
         prior = pb.learn_prior(factory or (lambda: nn.Linear(48, 6)), split)
         assert errors(prior, split) <= 1.1 * best
     stepped = pb.learn_prior(lambda: nn.Linear(48, 6), plain, pb.PriorSettings(epochs=20))

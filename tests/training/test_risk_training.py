@@ -46,7 +46,7 @@ def test_each_fitting_loss_has_the_risks_own_minimiser():
 
 @pytest.mark.parametrize("risk", ["absolute_error", "squared_error", risks.Within(tolerance=3e4)])
 def test_a_users_module_learns_a_label_in_any_units(risk, tmp_path):
-    x = blobs(400).tensors[0]
+    x = blobs(1200).tensors[0]
     y = 2e5 + 5e4 * x[:, 0].double()
 
     def make():

@@ -3,10 +3,12 @@
 import pytest
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.plugins import MixedPrecision
 from torch import nn
 
 import pacbayes as pb
 from pacbayes import risks
+from pacbayes.support.runtime import Runtime
 from pacbayes.training.module import READ_INTERVAL
 from pacbayes.training.trainer import train
 from tests.certifier.test_networks import flat, twice
@@ -109,3 +111,48 @@ def test_a_loop_of_ones_own_learns_of_divergence_within_a_few_steps():
         module.loss(*batch)
     with pytest.raises(pb.PACBayesError, match=r"diverged: its KL is .* nats"):
         module.loss(*batch)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("accumulated", "wanted"), [(1, "reduce-overhead"), (2, "default"), (None, "default")]
+)
+def test_cuda_graphs_are_used_only_where_no_gradient_accumulates(accumulated, wanted, monkeypatch):
+    modes = set()
+    monkeypatch.setattr(
+        torch, "compile", lambda f, mode, **_: lambda *args: modes.add(mode) or f(*args)
+    )
+    module = module_of(compile=True, epochs=1, batch_size=10)
+    if accumulated:
+        train(module, Runtime(trainer={"accumulate_grad_batches": accumulated}))
+    else:
+        module.loss(*next(module.batches(0)))
+    assert modes == {wanted}
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_float16_training_recovers_from_a_skipped_first_step():
+    def final_kl(*plugins):
+        module = module_of(batch_size=10, lr=1)
+        options = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        trainer = pl.Trainer(max_epochs=8, accelerator="cpu", plugins=list(plugins), **options)
+        trainer.fit(module)
+        assert trainer.optimizers[0].defaults["fused"] == (not plugins)
+        return module.curves[-1]["posterior/kl"]
+
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**60, backoff_factor=2.0**-50)
+    half = final_kl(MixedPrecision("16-mixed", "cpu", scaler))
+    assert scaler.get_scale() == 2**10  # One step was skipped.
+    assert half == pytest.approx(final_kl(), rel=0.25)
+
+
+@pytest.mark.parametrize("sampling", ["per_row", "per_batch"])
+def test_float16_loses_neither_a_large_kl_nor_a_small_variance(sampling):
+    module = module_of(sampling=sampling, prior={"std": 1e-5})
+    nn.init.constant_(module.posterior.gaussians["0.weight"].shift, 100)
+    inputs, labels = next(module.batches(0))
+    with torch.autocast("cpu", torch.float16):
+        risk, kl = module.risk_and_kl(module.posterior.features(inputs), labels)
+    (risk + kl).backward()
+    assert kl.item() == pytest.approx(32 * 100**2 / 2)
+    assert all(p.grad.isfinite().all() for p in module.parameters() if p.requires_grad)
