@@ -1,0 +1,166 @@
+"""Each kind of job keeps its tensors in the right place. No GPU is tried: see pretend_gpu.py."""
+
+from functools import partial
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import pacbayes as pb
+from pacbayes import risks
+from pacbayes.certifier.sampler import CALL_NUMBERS
+from pacbayes.models.standard import cnn, mlp, resnet
+from pacbayes.runs import result
+from pacbayes.support.runtime import Runtime
+from pacbayes.training.augment import Affine
+from tests.certifier.test_networks import twice
+from tests.pretend_gpu import pretend_gpu
+from tests.support import blobs, quick_fit, small_mlp
+
+
+class Attending(nn.Module):
+    """As a vision transformer does, it resizes learnt positions and attends."""
+
+    def __init__(self):
+        super().__init__()
+        self.positions, self.head = nn.Parameter(torch.randn(1, 1, 3, 3)), nn.Linear(16, 2)
+
+    def forward(self, x):
+        x = x + F.interpolate(self.positions, (4, 4), mode="bicubic")
+        return self.head(F.scaled_dot_product_attention(x, x, x).flatten(1))
+
+
+def prior(**settings):
+    return pb.PriorSettings(**{"epochs": 1} | settings)
+
+
+ONE_OUTPUT = {"make": partial(nn.Linear, 4, 1)}
+JOBS = {
+    "split": {},
+    "random": {"prior": "random"},
+    "pretrained": {"prior": "pretrained"},
+    "private": {"prior": "private"},
+    "laplace": {"prior": prior(family="laplace")},
+    "learnt std": {"prior": prior(learn_std="layer")},
+    "subjects": {"groups": np.arange(120) // 3, "test_groups": np.arange(-20, 0)},
+    "second risk": {"also": "cross_entropy"},
+    "class error": {"risk": risks.ClassError(positive="1", max_miss=0.4)},
+    "cost": {"risk": risks.Cost(matrix={1: {0: 10}})},
+    "top k": {"risk": risks.TopK(k=1)},
+    "cross-entropy": {"risk": "cross_entropy"},
+    "absolute error": {"risk": "absolute_error", **ONE_OUTPUT},
+    "squared error": {"risk": "squared_error", **ONE_OUTPUT},
+    "within": {"risk": risks.Within(tolerance=0.5), **ONE_OUTPUT},
+    "own forward": {"make": twice},
+    "committee": {"make": partial(mlp, (4,), 2, width=4, members=2), "gaussian": "head"},
+    "attention": {"make": Attending, "shape": (1, 4, 4)},
+    "resnet": {"make": partial(resnet, (1, 8, 8), 2, width=2), "shape": (1, 8, 8)},
+    "cnn": {
+        "make": partial(cnn, (1, 36, 4), 2, channels=(2, 2, 2, 2), width=4),
+        "shape": (1, 36, 4),
+        "augment": Affine(rotate=5, warp=1),
+    },
+}
+QUICK_CASES = [("class error", "mps"), ("attention", "cuda")]
+
+
+@pytest.fixture(autouse=True)
+def small_calls(monkeypatch):
+    """Calls that are sized for a GPU would be slow here."""
+    for kind in ("cuda", "mps"):
+        monkeypatch.setitem(CALL_NUMBERS, kind, 2**16)
+
+
+def run_job(kind, folder, make=small_mlp, shape=(4,), **options):
+    rows, test = blobs(120, shape=shape), blobs(20, shape=shape, seed=1)
+    groups = {key: value for key, value in options.items() if key.endswith("groups")}
+    options = {"prior": prior(), "trials": 40, "trainer": {"accelerator": kind}} | options
+    with pretend_gpu(kind) as gpu:
+        run = quick_fit(make, rows, test, **options)
+        run.save(folder)
+        assert run.certificate.versions["device"] == kind
+        assert not gpu.unrepeatable
+        for predictor in ("deployed", "ensemble"):
+            gpu.calls.clear()
+            there = run.outputs(test.tensors[0], predictor, device=kind)
+            assert "linear" in gpu.calls
+            torch.testing.assert_close(there, run.outputs(test.tensors[0], predictor))
+        assert run.outputs(test.tensors[0][:2], "randomized", device=kind).is_cpu
+        runtime = Runtime(device=gpu.device)
+        assert pb.recount(folder, make, rows, test, runtime=runtime, **groups).checked
+    return run
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        pytest.param(*case, marks=() if case in QUICK_CASES else pytest.mark.slow)
+        for case in product(JOBS, ("cuda", "mps"))
+    ],
+)
+def test_a_job_trains_certifies_predicts_and_recounts(name, kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(result, "EXPORTS", {})
+    run_job(kind, tmp_path, **JOBS[name])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["cuda", "mps"])
+def test_a_job_exports_for_the_cpu(kind, tmp_path):
+    run, x = run_job(kind, tmp_path), blobs(9).tensors[0]
+    exported = torch.export.load(tmp_path / "prior.pt2").module()
+    torch.testing.assert_close(exported(x), run.outputs(x, "prior"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["cuda", "mps"])
+@pytest.mark.parametrize(
+    "job",
+    [
+        ("data=table", "data.path=rows.csv", "data.label=y", "prior.epochs=1"),
+        ("data=arrays", "data.path=rows.npz", "model.width=16", "prior.epochs=1"),
+        ("data=arrays", "data.path=images.npz", "model=scattering", "prior=random"),
+    ],
+    ids=["table", "arrays", "scattering"],
+)
+def test_the_commands(job, kind, cli):
+    x, y = blobs(120).tensors
+    np.savez("rows.npz", x=x, y=y)
+    np.savez("images.npz", x=blobs(120, shape=(1, 16, 16)).tensors[0], y=y)
+    np.savetxt("rows.csv", np.c_[x, y], "%g", ",", header="a,b,c,d,y", comments="")
+    brief = ("posterior.epochs=1", "certificate.trials=200", "hydra.run.dir=run")
+    with pretend_gpu(kind):
+        for command in (
+            ("train", *job, *brief, f"trainer.accelerator={kind}"),
+            ("predict", "run", job[1].partition("=")[2], "--accelerator", kind),
+            ("verify", "run", "--recount", "--accelerator", kind),
+        ):
+            done = cli(*command)
+            assert done.returncode == 0, done.stderr
+    assert Path("run/predictor.pt2").exists()
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda x: x + torch.ones(1, 1, 3, 3),
+        lambda x: x.numpy(),
+        lambda x: x.double(),
+        lambda x: x.normal_(generator=torch.Generator()),
+        lambda x: F.adaptive_avg_pool2d(x, 2),
+    ],
+)
+def test_the_pretend_device_refuses_what_a_real_one_does(fault):
+    with pretend_gpu("mps"):
+        fault(torch.ones(1, 1, 3, 3))
+        with pytest.raises((RuntimeError, TypeError)):
+            fault(torch.ones(1, 1, 3, 3, device="mps"))
+
+
+def test_the_pretend_device_notices_gradients_that_vary():
+    with pretend_gpu("cuda") as gpu:
+        Attending().cuda()(torch.ones(2, 1, 4, 4, device="cuda"))
+    assert gpu.unrepeatable == {"interpolate", "scaled_dot_product_attention"}
