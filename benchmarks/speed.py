@@ -21,6 +21,7 @@ from torch.nn import functional as F
 
 import pacbayes as pb
 from pacbayes.certifier.certifier import Certifier
+from pacbayes.certifier.predictors import Predictors
 from pacbayes.certifier.rows import Rows
 from pacbayes.models.standard import cnn, mlp
 from pacbayes.support.devices import environment, find_device
@@ -65,10 +66,11 @@ def problem(model: str, rows: int) -> tuple[pb.Posterior, pb.Split]:
 def certification(model: str, device: torch.device) -> Iterator[Line]:
     posterior, split = problem(model, ROWS)
     prior, runtime = posterior.prior, Runtime(device=device)
-    certifier = Certifier(prior, posterior.snapshot(), split, seed=0, runtime=runtime)
+    predictors = Predictors.of(prior, posterior.snapshot(), seed=0).on(runtime)
+    ((ours,),) = Certifier(predictors, split).samplers(prior.risk)
     on_gpu = device.type != "cpu"
     scored = SCORED_ON_GPU if on_gpu and model == "mlp" else SCORED
-    trials = scored // certifier.sampler.block_size
+    trials = scored // predictors.sampler.block_size
     size = 5000 if on_gpu else 1000 if model == "mlp" else BATCH
     batches = split.bound_rows.inputs[:].to(device).split(size)
     network = copy.deepcopy(prior.network).to(device).requires_grad_(False)
@@ -83,9 +85,7 @@ def certification(model: str, device: torch.device) -> Iterator[Line]:
         forward()
 
     posterior.to(device)
-    took = medians(
-        rounds=3, plain=forward, textbook=textbook_draw, ours=lambda: certifier.parts[0].run(trials)
-    )
+    took = medians(rounds=3, plain=forward, textbook=textbook_draw, ours=lambda: ours.run(trials))
     what = f"{trials:,} trials ({scored:,} rows scored)"
     yield f"seconds for {what}", took["ours"]
     yield "seconds for as many rows, plain", took["plain"] * scored / ROWS

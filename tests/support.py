@@ -1,6 +1,8 @@
 """Small problems and quick settings that many tests share."""
 
 from collections import Counter
+from dataclasses import replace
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -8,6 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import TensorDataset
 
 import pacbayes as pb
+from pacbayes.certificate.claims import with_claims
+from pacbayes.certificate.randomized import with_trials
+from pacbayes.certifier.certifier import Certifier
+from pacbayes.certifier.predictors import Predictors
 
 QUICK = (
     "model.width=16",
@@ -40,6 +46,32 @@ def quick_fit(make_network=small_mlp, train=None, test=None, *, kind="split", **
         "progress": False,
     }
     return pb.fit(make_network, blobs() if train is None else train, test, **defaults | options)
+
+
+def save_without_exports(result, folder):
+    """Exporting takes far longer than all the rest of a small run."""
+    with patch("pacbayes.runs.result.EXPORTS", {}):
+        result.save(folder)
+
+
+def certifier_of(posterior, split):
+    return Certifier(Predictors.of(posterior.prior, posterior.snapshot(), seed=0), split)
+
+
+def reissued(c, trials=None, *, fewer_errors=None):
+    """The record that follows from other trials, or from fewer errors of the named predictors."""
+    c, evidence = with_trials(c, [[trials]]) if trials else c, {}
+    for claim in c.claims + c.checks:
+        readings = claim.readings
+        if (fewer := (fewer_errors or {}).get(claim.predictor)) and claim.theorem != "test_set":
+            readings = [[claim.evidence | {"errors": claim.evidence["errors"] - fewer}]]
+        evidence[claim.predictor, claim.theorem] = readings
+    return with_claims(c, evidence, seen=bool(c.checks))
+
+
+def unnamed(c):
+    """A certificate without the names of its classes and columns."""
+    return replace(c, classes=(), digests=replace(c.digests, encoder=None))
 
 
 class Operations(TorchDispatchMode):

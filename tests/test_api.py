@@ -6,12 +6,12 @@ import pytest
 import torch
 
 import pacbayes as pb
+from pacbayes.certificate.split import Task
 from pacbayes.certifier.certifier import Certifier
 from pacbayes.data.datasets import as_rows
-from pacbayes.data.task import Task, describe
 from pacbayes.runs import result
 from pacbayes.training.prior_module import PriorModule
-from tests.support import blobs, quick_fit, small_mlp
+from tests.support import blobs, quick_fit, small_mlp, unnamed
 
 
 def adam(lr):
@@ -52,9 +52,9 @@ def test_a_folder_is_resumed_by_the_same_call_alone(tmp_path, monkeypatch):
 
 def test_a_task_brings_its_test_rows_and_class_names():
     train, test = as_rows(blobs()), as_rows(blobs(50, seed=1))
-    task = Task(train, test, ("no", "yes"), describe("array", train.inputs))
-    fitted = quick_fit(train=task, split_seed=0)
-    assert fitted.certificate == quick_fit(test=test, split_seed=0).certificate
-    assert fitted.inputs["classes"] == ["no", "yes"]
-    with pytest.raises(pb.PACBayesError, match="its own test"):
+    task = Task(train=train.sample(), test=test.sample(), classes=("no", "yes"), seed=0)
+    fitted = quick_fit(train=task)
+    assert unnamed(fitted.certificate) == quick_fit(test=test, split_seed=0).certificate
+    assert fitted.inputs["classes"] == list(fitted.certificate.classes) == ["no", "yes"]
+    with pytest.raises(pb.PACBayesError, match="its own held-out rows"):
         quick_fit(train=task, test=test)

@@ -157,3 +157,20 @@ def test_a_duration_is_a_number_of_days():
     frame = pd.DataFrame({"stay": pd.to_timedelta(days, "D")})
     model = pb.PACBayesClassifier(**QUICK).fit(frame, days > 10)
     assert model.predict(pd.DataFrame({"stay": [2.0, 25.0]})).tolist() == [False, True]
+
+
+def test_evaluate_reads_a_frame_as_predict_does(fitted):
+    new, labels, _ = customers(300, seed=1)
+    wrong = (fitted.predict(new) != labels.to_numpy()).mean()
+    for frame in (new, new[new.columns[::-1]]):
+        measured = pb.evaluate(fitted.result_.posterior, (frame, labels))
+        assert measured[fitted.certificate_.deployed.predictor] == pytest.approx(wrong)
+
+
+def test_under_cross_entropy_the_probabilities_are_the_certified_ones():
+    frame, labels, _ = customers()
+    model = pb.PACBayesClassifier(**QUICK, risk="cross_entropy").fit(frame, labels)
+    softmax = model.result_.outputs(frame).softmax(1).numpy()
+    np.testing.assert_allclose(model.result_.predict_proba(frame), softmax, atol=1e-6)
+    own = model.predict_proba(frame)[np.arange(400), model.classes_.searchsorted(labels)]
+    assert -np.log(own).mean() < model.certificate_.deployed.bound

@@ -9,10 +9,9 @@ from torch import nn
 
 import pacbayes as pb
 from pacbayes import risks
-from pacbayes.certificate.claims import Ingredients
-from tests.certificate.test_verification import edit, leaves
+from tests.certificate.test_verification import edit, leaves, rewrite
 from tests.certifier.test_risks import CLASSES, NUMBERS, TEST, TEST_NUMBERS, certified
-from tests.support import blobs
+from tests.support import blobs, reissued, save_without_exports
 
 X, Y = blobs(600, classes=3, spread=1.5, seed=1).tensors
 REFUTING = (X, (Y + 1) % 3)
@@ -27,12 +26,10 @@ def contradicted():
     return certified("error", CLASSES, make=linear, trials=30, test_set=REFUTING)[0]
 
 
-def as_format_1(certificate):
-    old = replace(certificate, format=1, caveats=())
-    ingredients = Ingredients.of(old)
-    kept = [c for c in old.claims if (c.predictor, c.theorem) != ("prior", "test_set")]
-    claims = tuple(ingredients.claim(c.predictor, c.theorem, c.counts) for c in kept)
-    return replace(old, claims=claims, deployed=ingredients.deployed(claims))
+def as_format_1(c):
+    kept = tuple(x for x in c.claims if (x.predictor, x.theorem) != ("prior", "test_set"))
+    old = replace(c, format=1, caveats=(), claims=kept, draw_share=1.0, draw_theorem="pac_bayes")
+    return reissued(old)
 
 
 def test_dropping_or_repeating_a_test_claim_does_not_hide_a_contradiction(contradicted):
@@ -46,7 +43,8 @@ def test_dropping_or_repeating_a_test_claim_does_not_hide_a_contradiction(contra
 
 def test_relabelling_a_run_as_format_1_sheds_no_caveat(tmp_path):
     copied = tuple(part[:200].repeat_interleave(3, 0) for part in CLASSES)
-    certified("error", copied, make=linear, trials=1, test_set=REFUTING)[0].save(tmp_path)
+    options = {"trials": 1, "test_set": REFUTING, "duplicates": "natural"}
+    save_without_exports(certified("error", copied, make=linear, **options)[0], tmp_path)
     honest = pb.Certificate.read(tmp_path)
     assert [caveat.kind for caveat in honest.caveats] == ["contradicted", "duplicates"]
     (tmp_path / "certificate.json").write_text(as_format_1(honest).to_json())
@@ -55,15 +53,18 @@ def test_relabelling_a_run_as_format_1_sheds_no_caveat(tmp_path):
     assert [caveat.kind for caveat in recounted.caveats] == ["contradicted", "duplicates"]
 
 
-def test_format_1_cannot_carry_what_format_2_added(contradicted):
-    old = as_format_1(contradicted.certificate)
+def test_format_1_cannot_carry_what_later_formats_added(contradicted, tmp_path):
+    new = json.loads(contradicted.certificate.to_json())
+    old = json.loads(as_format_1(contradicted.certificate).to_json())
     for change in (
-        {"prior": replace(old.prior, kind="fixed")},
-        {"claims": (*old.claims, contradicted.certificate.claim("prior", "test_set"))},
-        {"risk": risks.TopK(k=1)},
+        {"prior": old["prior"] | {"kind": "fixed"}},
+        {"claims": [*old["claims"], {k: new["claims"][-1][k] for k in old["claims"][0]}]},
+        {"risk": {"name": "top_k", "k": 1}},
+        {"draw_share": 0.1},
     ):
-        with pytest.raises(pb.PACBayesError, match="format is 1"):
-            pb.verify(replace(old, **change))
+        rewrite(tmp_path, old | change)
+        with pytest.raises(pb.PACBayesError, match="has format 1"):
+            pb.Certificate.read(tmp_path)
 
 
 @pytest.mark.parametrize("risk", [risks.ClassError(), risks.Cost(matrix={})])

@@ -14,11 +14,11 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import pacbayes as pb
-from pacbayes.certificate.claims import DERIVED, Ingredients
-from pacbayes.certificate.parts import Trials
-from pacbayes.certificate.record import Stratum
+from pacbayes.certificate.migration import as_stored
+from pacbayes.certificate.randomized import trials_of
+from pacbayes.certificate.record import Stratum, Trials
 from pacbayes.certifier.recount import _compatible, _compatible_counts
-from tests.support import blobs, quick_fit, small_mlp
+from tests.support import blobs, quick_fit, reissued, save_without_exports, small_mlp
 
 TRAIN, TEST = blobs(400, spread=1.5), blobs(100, seed=1, spread=1.5)
 SEEDED = settings(
@@ -46,10 +46,17 @@ def leaves(value, path=()):
         yield path, value
 
 
+def rewrite(run, record):
+    """With the record's own digest renewed, or that would be all that any test here tried."""
+    record = {key: value for key, value in record.items() if key != "digest"}
+    renewed = as_stored(record) if record.get("format") == 3 else record
+    (run / "certificate.json").write_text(json.dumps(renewed))
+
+
 def edit(original, run, path, value):
     record = json.loads((original / "certificate.json").read_text())
     reduce(lambda node, key: node[key], path[:-1], record)[path[-1]] = value
-    (run / "certificate.json").write_text(json.dumps(record))
+    rewrite(run, record)
 
 
 def test_changing_any_number_fails_and_names_the_field(original, run):
@@ -107,10 +114,12 @@ def test_changing_one_byte_of_a_file_fails(run, position):
     [
         ("", "is empty"),
         ('{"format": 1, "bou', "truncated"),
-        ('{"format": 3}', "format 3, newer.*Upgrade"),
+        ('{"format": 4}', "format 4, newer.*Upgrade"),
         ("[]", "not a certificate"),
-        ('{"format": 2}', "deployed: Field required"),
-        ('{"format": 1}', "claims: the draw's is missing"),
+        ('{"format": 3}', "deployed: Field required"),
+        ('{"format": 2}', "deployed.*missing"),
+        ('{"format": 1}', "claims.*missing"),
+        ('{"format": 1, "claims": []}', "claims.*missing"),
     ],
 )
 def test_an_unreadable_certificate_says_why(run, content, message):
@@ -160,17 +169,13 @@ def test_any_truncation_is_refused(original, run, share, junk):
 def forge(run, *, fewer_errors=0, fewer_for_draw=0, histogram=None, moved=0, **versions):
     """Change counts and recompute all that follows, as only a recount can detect."""
     old = pb.Certificate.read(run)
-    *pieces, last = Ingredients.of(old).counted[0].pieces
+    *pieces, last = trials_of(old)[0][0].pieces
     zeros, ones = last.histogram.get(0, 0) + fewer_errors, last.histogram[1] - fewer_errors
     pieces = [replace(piece, n=piece.n + moved) for piece in pieces]
     counted = Trials.of([*pieces, Stratum(n=last.n - moved, histogram={0: zeros, 1: ones})])
-    counted = Trials(old.n, histogram) if histogram else counted
-    ingredients = replace(Ingredients.of(old), counted=[counted])
-    old.claims[0].evidence["errors"] -= fewer_for_draw
-    claims = tuple(ingredients.claim(c.predictor, c.theorem, c.counts) for c in old.claims)
-    derived = {field: getattr(ingredients, field) for field in DERIVED}
-    derived |= {"claims": claims, "deployed": ingredients.deployed(claims)}
-    new = replace(old, **derived, versions=old.versions | versions)
+    counted = Trials(n=old.n, histogram=histogram) if histogram else counted
+    new = reissued(old, counted, fewer_errors={"draw": fewer_for_draw})
+    new = replace(new, versions=old.versions | versions)
     (run / "certificate.json").write_text(new.to_json())
     pb.verify(run)
 
@@ -208,7 +213,7 @@ def test_a_recount_on_another_device_says_that_it_was_statistical(run):
 def test_few_trials_do_not_hide_false_counts_from_another_machine(tmp_path):
     noisy = blobs(400, spread=3)
     honest = quick_fit(train=noisy, trials=20)
-    honest.save(tmp_path)
+    save_without_exports(honest, tmp_path)
     forge(tmp_path, fewer_errors=1, threads="many")
     assert "statistically" in " ".join(pb.recount(tmp_path, small_mlp, noisy).checked)
     forge(tmp_path, histogram={0: 20})

@@ -130,17 +130,17 @@ def test_measurements_are_those_of_the_networks():
 def test_one_row_moves_the_private_sums_by_at_most_two():
     generator = torch.Generator().manual_seed(0)
     x, y = 50 * torch.randn(30, 5, generator=generator), torch.arange(30) % 3
-    before = noisy_class_sums(Rows(x, y), classes=3, epsilon=1, seed=0)
+    before = noisy_class_sums(Rows(x, y), classes=3, epsilon=1, key="0")
     for label in range(3):
         other_x, other_y = x.clone(), y.clone()
         other_x[0], other_y[0] = -1000 * x[0], label
-        after = noisy_class_sums(Rows(other_x, other_y), classes=3, epsilon=1, seed=0)
+        after = noisy_class_sums(Rows(other_x, other_y), classes=3, epsilon=1, key="0")
         assert np.linalg.norm(after - before, axis=1).sum() == pytest.approx(2)
 
 
 def test_the_private_noise_has_the_gamma_length_and_no_direction():
     nothing = Rows(torch.zeros(1, 3), torch.zeros(1, dtype=torch.long))
-    noise = noisy_class_sums(nothing, classes=3000, epsilon=0.5, seed=0)
+    noise = noisy_class_sums(nothing, classes=3000, epsilon=0.5, key="0")
     length = np.linalg.norm(noise, axis=1)
     assert stats.kstest(length, stats.gamma(3, scale=2 / 0.5).cdf).pvalue > 1e-3
     # On a sphere in three dimensions each coordinate is uniform.

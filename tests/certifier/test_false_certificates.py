@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -10,12 +11,11 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset, TensorDataset, WeightedRandomSampler
 
 import pacbayes as pb
-from pacbayes.certificate.split import split_indices
 from pacbayes.certifier.sampler import Sampler
 from pacbayes.models.standard import cnn
 from pacbayes.training.augment import Affine
 from tests.certifier.test_networks import Net
-from tests.support import blobs, quick_fit, small_mlp
+from tests.support import blobs, quick_fit, save_without_exports, small_mlp
 
 QUICK_PRIOR = pb.PriorSettings(epochs=2)
 
@@ -27,7 +27,7 @@ def steps(make_network=small_mlp, rows=None, prior=QUICK_PRIOR):
 
 def test_the_prior_sees_prior_rows_and_no_others():
     x, y = blobs(80, shape=(1, 8, 8), classes=3).tensors
-    prior_rows, bound_rows = split_indices(rows=80, fraction=0.5, seed=0)
+    prior_rows, bound_rows = np.split(np.random.RandomState([0, 0]).permutation(80), 2)
 
     def digest(scrambled):
         inputs, labels = x.clone(), y.clone()
@@ -222,7 +222,7 @@ def test_values_that_are_not_finite_are_named(bad):
 
 def test_one_row_with_nan_logits_is_refused():
     rows = blobs()
-    rows.tensors[0][split_indices(rows=200, fraction=0.5, seed=0)[1][-1]] = -100
+    rows.tensors[0][pb.Split(rows, seed=0).positions[-1]] = -100
     posterior, split = steps(
         lambda: nn.Sequential(Net(lambda m, x: (x + 50).log()), nn.Linear(4, 2)), rows
     )
@@ -283,15 +283,15 @@ def test_test_rows_that_are_training_rows_support_no_claim(caplog):
     assert "test rows are also training rows" in caplog.text
 
 
-def test_copied_rows_get_a_warning(caplog):
-    quick_fit()
+def test_copied_rows_that_are_called_natural_get_a_warning(caplog):
+    quick_fit(duplicates="natural")
     assert "duplicates" not in caplog.text
-    quick_fit(train=blobs(50) + blobs(50))
+    quick_fit(train=blobs(50) + blobs(50), duplicates="natural")
     assert "100% of the rows are exact duplicates" in caplog.text
 
 
 def test_the_record_keeps_float64(tmp_path):
     result = quick_fit()
-    result.save(tmp_path)
+    save_without_exports(result, tmp_path)
     written = json.loads((tmp_path / "certificate.json").read_text())["bound"]
     assert written == result.certificate.bound != torch.tensor(written).float().item()

@@ -15,11 +15,10 @@ from torch.distributions import Laplace, Normal, kl_divergence
 import pacbayes as pb
 from pacbayes import risks
 from pacbayes.certificate.budget import LAST_STEP, LearntStds
-from pacbayes.certifier.certifier import Certifier
 from pacbayes.certifier.sampler import Sampler
 from pacbayes.support.devices import CPU
-from pacbayes.support.runtime import QUIET
-from tests.support import blobs, quick_fit, small_mlp
+from tests.certificate.test_verification import rewrite
+from tests.support import blobs, certifier_of, quick_fit, small_mlp
 
 LAWS = {"gaussian": Normal, "laplace": lambda mean, std: Laplace(mean, std / math.sqrt(2))}
 CASES = [("laplace", None), ("gaussian", "network"), ("gaussian", "layer"), ("laplace", "layer")]
@@ -79,7 +78,7 @@ def test_an_edit_does_not_verify(run, field):
         prior |= {"learn_std": None if prior["learn_std"] else "layer", "std_steps": {}}
     else:
         prior["std_steps"] = dict.fromkeys(prior["std_steps"] or ["0"], 1)
-    path.write_text(json.dumps(record))
+    rewrite(run[1], record)
     try:
         with pytest.raises(pb.PACBayesError, match=r"does not verify|std_steps"):
             pb.verify(path)
@@ -111,8 +110,8 @@ def test_trials_draw_laplace_weights_and_never_a_layers_outputs(blocks):
 
 def test_the_drawn_network_is_laplace_and_the_mean_gets_no_factor_of_two():
     posterior, split = laplace_head()
-    certifier = Certifier(posterior.prior, posterior.snapshot(), split, seed=0, runtime=QUIET)
-    draws = [certifier.noise.weights(certifier.gaussians, "draw", i)["weight"] for i in range(2000)]
+    own = certifier_of(posterior, split).predictors
+    draws = [own.noise.weights(own.gaussians, "draw", i)["weight"] for i in range(2000)]
     assert stats.kstest(np.ravel(draws), stats.laplace(0, 0.7 / math.sqrt(2)).cdf).pvalue > 1e-3
     assert pb.certify(posterior, split, trials=20).claim("mean", "factor_two") is None
 

@@ -7,12 +7,9 @@ import torch
 from torch import nn
 
 import pacbayes as pb
-from pacbayes.certificate.claims import DERIVED, Ingredients
-from pacbayes.certificate.parts import Trials
-from pacbayes.certificate.record import Stratum
-from pacbayes.certifier.noise import Noise
+from pacbayes.certificate.record import Stratum, Trials
 from pacbayes.certifier.recount import recount_claims
-from pacbayes.support.runtime import QUIET
+from tests.support import reissued
 
 
 def masked_classifier():
@@ -34,26 +31,10 @@ def run():
 def recount_elsewhere(run, strata, *, fewer_errors=0):
     """Recount the record that follows from these counts, and that names another device."""
     old, posterior, split = run
-    made = replace(Ingredients.of(old), counted=[Trials.of(strata)])
-    claims = []
-    for claim in old.claims:
-        counts = dict(claim.evidence)
-        if "errors" in counts:
-            counts["errors"] -= fewer_errors
-        claims.append(made.claim(claim.predictor, claim.theorem, [counts]))
-    record = replace(
-        old,
-        **{field: getattr(made, field) for field in DERIVED},
-        claims=tuple(claims),
-        deployed=made.deployed(claims),
-        versions=old.versions | {"device": "cuda"},
-    )
-    gaussians = posterior.snapshot()
-    draw = Noise(old.digests.noise).weights(gaussians, "draw")
-    rows = {"split": split, "test": None, "unlabelled": None}
-    return recount_claims(
-        pb.verify(record), posterior.prior, gaussians, draw, **rows, runtime=QUIET
-    )
+    fewer = dict.fromkeys(("draw", "prior"), fewer_errors)
+    record = reissued(old, Trials.of(strata), fewer_errors=fewer)
+    record = replace(record, versions=old.versions | {"device": "cuda"})
+    return recount_claims(pb.verify(record), pb.Result(posterior, old).predictors(), split)
 
 
 def test_honest_strata_with_other_noise_pass(run):

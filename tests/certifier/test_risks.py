@@ -1,4 +1,4 @@
-"""Each risk's claims, against losses that are worked out again with NumPy and SciPy."""
+"""What single risks promise, against NumPy and SciPy. tests/risks has what they all share."""
 
 import json
 import math
@@ -6,9 +6,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from pacbayes.certifier.losses import settle_risk
-from pacbayes.certifier.populations import populations
-from scipy import special, stats
+from scipy import stats
 from torch import nn
 
 import pacbayes as pb
@@ -16,36 +14,11 @@ from pacbayes import bounds, risks
 from pacbayes.certificate.record import Stratum
 from pacbayes.certifier.checks import find_problems
 from pacbayes.certifier.rows import Rows
-from pacbayes.risks.base import LEVELS
-from tests.support import blobs
+from tests.certificate.test_verification import rewrite
+from tests.support import blobs, save_without_exports
 
 CLASSES, TEST = (blobs(n, classes=3, spread=1.5, seed=n).tensors for n in (600, 150))
 NUMBERS, TEST_NUMBERS = ((x, 3 * x[:, 0].double() + y - 0.5) for x, y in (CLASSES, TEST))
-COSTS = np.array([[0, 1, 1], [10, 0, 1], [1, 0.5, 0]])
-
-ORACLES = {
-    "error": (risks.Error(), lambda o, y: o.argmax(1) != y),
-    "top_k": (risks.TopK(k=2), lambda o, y: o[np.arange(len(y)), y] == o.min(1)),
-    "cost": (risks.Cost(matrix={1: {0: 10}, 2: {1: 0.5}}), lambda o, y: COSTS[y, o.argmax(1)]),
-    "cross_entropy": (
-        risks.CrossEntropy(least_probability=0.2),
-        lambda o, y: -np.log(np.maximum(special.softmax(o, 1)[np.arange(len(y)), y], 0.2)),
-    ),
-    "absolute_error": (risks.AbsoluteError(cap=2), lambda o, y: abs(o[:, 0] - y).clip(max=2)),
-    "squared_error": (risks.SquaredError(cap=2), lambda o, y: ((o[:, 0] - y) ** 2).clip(max=4)),
-    "within": (risks.Within(tolerance=0.5), lambda o, y: abs(o[:, 0] - y) > 0.5),
-}
-
-
-class Opaque(nn.Module):
-    """Two layers behind a forward of their own, which get block trials."""
-
-    def __init__(self, outputs):
-        super().__init__()
-        self.first, self.second = nn.Linear(4, 4), nn.Linear(4, outputs)
-
-    def forward(self, x):
-        return self.second(self.first(x))
 
 
 def least_squares(network, rows):
@@ -59,10 +32,10 @@ def least_squares(network, rows):
         layers[-1].bias.copy_(torch.tensor(fitted[-1]))
 
 
-def certified(risk, rows, *, make, kind="split", groups=None, std=0.02, **options):
-    split = pb.Split(rows, groups=groups)
+def certified(risk, rows, *, make, kind="split", groups=None, duplicates=None, **options):
+    split = pb.Split(rows, groups=groups, duplicates=duplicates)
     settings = pb.PriorSettings(
-        kind=kind, std=std, learner=least_squares if kind == "split" else None
+        kind=kind, std=0.02, learner=least_squares if kind == "split" else None
     )
     posterior = pb.Posterior(pb.learn_prior(make, split, settings, risk=risk))
     return pb.Result(posterior, pb.certify(posterior, split, **options)), split
@@ -70,56 +43,6 @@ def certified(risk, rows, *, make, kind="split", groups=None, std=0.02, **option
 
 def outputs(result, predictor, rows):
     return result.network(predictor)(rows.inputs).detach().double().numpy()
-
-
-@pytest.mark.parametrize("name", ORACLES)
-@pytest.mark.parametrize("form", ["rows", "blocks", "groups", "data-free"])
-def test_each_risk_is_counted_bounded_saved_and_recounted(name, form, tmp_path):
-    risk, oracle = ORACLES[name]
-    rows, test = (NUMBERS, TEST_NUMBERS) if risk.regression else (CLASSES, TEST)
-    width = 1 if risk.regression else 3
-
-    def make():
-        return Opaque(width) if form == "blocks" else nn.Linear(4, width)
-
-    grouping = {}
-    if form == "groups":
-        grouping = {"groups": np.arange(600) ** 2 % 211, "test_groups": np.arange(150) // 2 + 500}
-    kind, trials = "random" if form == "data-free" else "split", 200 if form == "blocks" else 6000
-    result, split = certified(
-        risk, rows, make=make, kind=kind, test_set=test, trials=trials, **grouping
-    )
-    c, bound_rows = result.certificate, split.bound_rows
-    root = math.sqrt if name == "squared_error" else float
-    ceiling = c.risk.ceiling ** (2 if name == "squared_error" else 1)
-
-    def unit_losses(outputs):
-        losses = oracle(outputs, bound_rows.labels.numpy())
-        if not grouping:
-            return losses
-        subjects = np.unique(bound_rows.groups, return_inverse=True)[1]
-        return np.bincount(subjects, losses) / np.bincount(subjects)
-
-    for predictor, theorem in (("prior", "holdout"), ("draw", "disintegrated")):
-        losses = unit_losses(outputs(result, predictor, bound_rows))
-        claim = c.claim(predictor, theorem)
-        counted = claim.evidence.get("losses") or {LEVELS: claim.evidence["errors"]}
-        mean = sum(loss * count for loss, count in counted.items()) / (LEVELS * c.n)
-        assert c.n == len(losses)
-        assert -1e-6 <= mean - losses.mean() / ceiling <= 2 / LEVELS
-        assert root(losses.mean()) <= claim.bound <= root(ceiling) * (1 + 1e-9)
-    torch.manual_seed(0)
-    draws = (result.posterior(bound_rows.inputs).detach().double().numpy() for _ in range(200))
-    sampled = np.mean([unit_losses(draw).mean() for draw in draws])
-    assert c.empirical_risk == pytest.approx(root(sampled), abs=0.03 * root(ceiling))
-    assert c.empirical_risk <= c.empirical_risk_upper <= c.bound
-    assert bool(c.claim("vote", "factor_two")) == (name == "error")
-    assert bool(c.claim("mean", "disagreement")) == (name == "error" and not grouping)
-    assert (c.theorem == "betting") == (form == "rows" and risk.levels > 1)
-    assert pb.verify(c).certificate == c
-    if form != "data-free" and name in ("cost", "squared_error", "top_k"):
-        result.save(tmp_path)
-        assert "replayed exactly" in str(pb.recount(tmp_path, make, rows, test, **grouping).checked)
 
 
 def test_the_deployed_claim_pays_for_the_choice_between_two_networks():
@@ -176,7 +99,7 @@ def test_each_class_gets_its_rows_the_whole_kl_and_a_share_of_delta(tmp_path):
     for claim in (c, c.deployed, *c.claims):
         assert (claim.parts[3].name, claim.parts[3].bound) == ("unseen", 1)
         assert claim.bound == pytest.approx(np.mean([part.bound for part in claim.parts]))
-    result.save(tmp_path)
+    save_without_exports(result, tmp_path)
     pb.recount(tmp_path, make, CLASSES, TEST)
 
 
@@ -199,11 +122,26 @@ def test_a_limit_on_misses_is_met_by_a_threshold_inside_the_export(tmp_path):
     pb.recount(tmp_path, lambda: nn.Linear(4, 2), rows)
 
 
+def test_a_limit_on_misses_counts_one_row_of_each_subject(tmp_path):
+    rows, groups = blobs(1200, spread=2).tensors, np.arange(1200) // 3
+    risk, make = risks.ClassError(positive=1, max_miss=0.2), lambda: nn.Linear(4, 2)
+    result, split = certified(risk, rows, make=make, groups=groups, trials=10)
+    parts = result.certificate.claim("prior", "holdout").parts
+    assert sum(part.evidence["rows"] for part in parts) == split.n == 200
+    assert parts[1].bound <= 0.2
+    save_without_exports(result, tmp_path)
+    pb.recount(tmp_path, make, rows, groups=groups)
+
+
 @pytest.mark.parametrize(
     ("risk", "options", "cause"),
     [
         (risks.ClassError(positive=1, max_miss=0.001), {}, "at least 3688 bound rows of the class"),
-        (risks.ClassError(positive=1, max_miss=0.2), {"groups": np.arange(200) // 2}, "groups"),
+        (
+            risks.ClassError(positive=1, max_miss=0.2),
+            {"groups": np.arange(200) // 10},
+            "Each subject counts once",
+        ),
         (risks.ClassError(positive=1, max_miss=0.2), {"prior": "random"}, "prior=random has none"),
         (risks.ClassError(positive="yes"), {}, "'yes', which is not one of the classes: '0', '1'"),
         (risks.Cost(matrix={"0": {"1": 0}, "1": {"0": 0}}), {}, "only zeros"),
@@ -245,13 +183,6 @@ def test_the_default_cap_comes_from_the_prior_rows_alone():
     assert cap(y) == cap(y.where(~bound, 1e6)) == pytest.approx(float(y.max() - y.min()), rel=0.3)
 
 
-def test_a_trial_picks_a_uniform_subject_and_then_a_uniform_row():
-    groups = torch.tensor([7, 3, 7, 7, 9, 7, 9])
-    (population,) = populations(risks.Error(), Rows(torch.zeros(7), torch.zeros(7), groups))
-    picks = population.pick(24_000, torch.Generator().manual_seed(0)).bincount()
-    assert stats.chisquare(picks, [2000, 8000, 2000, 2000, 4000, 2000, 4000]).pvalue > 1e-3
-
-
 @pytest.mark.parametrize("risk", ["error", "class_error", "cross_entropy"])
 def test_test_rows_that_refute_a_claim_are_the_first_caveat_and_stay(risk, tmp_path):
     def make():
@@ -263,18 +194,22 @@ def test_test_rows_that_refute_a_claim_are_the_first_caveat_and_stay(risk, tmp_p
     ].certificate.caveats
     result, _ = certified(risk, CLASSES, make=make, trials=30, test_set=(x, (y + 1) % 3))
     assert result.certificate.caveats[0].kind == "contradicted"
-    result.save(tmp_path)
-    path = tmp_path / "certificate.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"caveats": []}))
+    save_without_exports(result, tmp_path)
+    rewrite(tmp_path, json.loads((tmp_path / "certificate.json").read_text()) | {"caveats": []})
     with pytest.raises(pb.PACBayesError, match="contradicted"):
         pb.verify(tmp_path)
 
 
-def test_copied_rows_are_a_caveat_unless_each_is_one_subject():
+def test_copies_that_are_called_natural_are_a_caveat_unless_each_is_one_subject():
     x, y = (part[:100].repeat_interleave(12, 0) for part in CLASSES)
     for groups, kinds in ((None, ["duplicates"]), (np.arange(1200) // 12, [])):
         result, _ = certified(
-            "error", (x, y), make=lambda: nn.Linear(4, 3), groups=groups, trials=9
+            "error",
+            (x, y),
+            make=lambda: nn.Linear(4, 3),
+            groups=groups,
+            duplicates="natural",
+            trials=9,
         )
         assert [caveat.kind for caveat in result.certificate.caveats] == kinds
 
@@ -289,13 +224,13 @@ def test_copied_rows_are_a_caveat_unless_each_is_one_subject():
 )
 def test_a_readers_rows_get_the_same_checks_of_their_labels(risk, labels, cause):
     with pytest.raises(pb.PACBayesError, match=cause):
-        settle_risk(risk, pb.Split(Rows(torch.zeros(8, 4), labels), fraction=0))
+        pb.Split(Rows(torch.eye(8), labels), fraction=0).settled(risks.as_risk(risk))
 
 
 def test_a_risk_cannot_swap_the_names_of_the_datas_classes():
     risk = risks.ClassError(classes=("sick", "well"), positive="sick")
     with pytest.raises(pb.PACBayesError, match="would rename"):
-        settle_risk(risk, pb.Split(blobs()), ("well", "sick"))
+        pb.Split((CLASSES[0], ["sick", "fit"] * 300)).settled(risk)
 
 
 def test_a_limit_on_misses_refuses_a_spare_logit_before_training():
@@ -313,4 +248,4 @@ def test_a_prediction_near_zero_is_not_mistaken_for_mixing_rows():
         with torch.no_grad():
             network.weight.normal_(generator=generator)
             network.bias.copy_(-rows[0] @ network.weight[0])
-        assert not find_problems(network, ["weight", "bias"], rows, classes=None)
+        assert not find_problems(network, ["weight", "bias"], rows, risks.AbsoluteError(), 0)

@@ -4,20 +4,20 @@ import copy
 from itertools import islice
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from scipy import stats
 from torch import nn
 
 import pacbayes as pb
-from pacbayes.certifier.certifier import Certifier
+from pacbayes.certificate.evidence import Population
 from pacbayes.certifier.noise import PURPOSES, Noise
-from pacbayes.certifier.populations import Population, populations
+from pacbayes.certifier.rows import pick
 from pacbayes.certifier.sampler import CALL_NUMBERS, Sampler
 from pacbayes.certifier.trials import MonteCarlo, Shard, count_disagreements
-from pacbayes.support.runtime import QUIET
 from tests.certifier.test_networks import flat, twice
-from tests.support import Operations, blobs, small_mlp
+from tests.support import Operations, blobs, certifier_of, small_mlp
 
 CPU = torch.device("cpu")
 NETWORKS = {
@@ -38,6 +38,10 @@ def wide_posterior(make, shape, rows=20):
         if parameter.requires_grad:
             nn.init.normal_(parameter, std=0.7)
     return posterior, split
+
+
+def trials_on(posterior, split):
+    return certifier_of(posterior, split).samplers(posterior.prior.risk)[0][0]
 
 
 def plain_predictions(posterior, x, draws):
@@ -92,9 +96,9 @@ def test_blocks_of_one_call_get_independent_draws_of_the_right_law(name):
 @pytest.mark.parametrize(("name", "most"), [("per row", 3), ("convolution", 30)])
 def test_100_000_trials_take_few_calls_and_read_nothing_back(name, most):
     posterior, split = wide_posterior(*NETWORKS[name])
-    certifier = Certifier(posterior.prior, posterior.snapshot(), split, seed=0, runtime=QUIET)
+    part = trials_on(posterior, split)
     with Operations() as seen:
-        certifier.parts[0].run(100_000)
+        part.run(100_000)
     assert 0 < seen.counts["argmax"] <= most
     assert seen.counts["_local_scalar_dense"] == 0
 
@@ -104,7 +108,7 @@ def test_100_000_trials_take_few_calls_and_read_nothing_back(name, most):
 def test_the_shards_weigh_every_row_alike_whatever_the_batch(monkeypatch, numbers, trials):
     monkeypatch.setitem(CALL_NUMBERS, "cpu", numbers)
     posterior, split = wide_posterior(*NETWORKS["per row"])
-    (part,) = Certifier(posterior.prior, posterior.snapshot(), split, seed=0, runtime=QUIET).parts
+    part = trials_on(posterior, split)
     scored, picked = torch.zeros(20), 0
     for shard in part._shards(trials):
         assert shard.trials <= numbers // 4
@@ -117,7 +121,7 @@ def test_the_shards_weigh_every_row_alike_whatever_the_batch(monkeypatch, number
 
 def test_one_trial_without_finite_outputs_is_refused():
     posterior, split = wide_posterior(*NETWORKS["behind a stem"])
-    (part,) = Certifier(posterior.prior, posterior.snapshot(), split, seed=0, runtime=QUIET).parts
+    part = trials_on(posterior, split)
     part.features.inputs[7, 0] = torch.nan
     with pytest.raises(pb.PACBayesError, match="NaN"):
         part.run(20)
@@ -158,9 +162,8 @@ def test_the_pilot_is_thrown_away_and_keeps_slack_small(name):
     posterior, split = wide_posterior(*NETWORKS[name])
     chosen = pb.certify(posterior, split)
     assert chosen.sampling_slack <= 0.05 * chosen.bound
-    certifier = Certifier(posterior.prior, posterior.snapshot(), split, seed=0, runtime=QUIET)
-    (whole,), pieces = certifier.parts, chosen.strata or [chosen]
-    runs = whole.strata(certifier.mean_errs) if chosen.strata else [whole]
+    whole, pieces = trials_on(posterior, split), chosen.strata or [chosen]
+    runs = whole.strata(certifier_of(posterior, split).mean_errs) if chosen.strata else [whole]
     for piece, run in zip(pieces, runs, strict=True):
         assert piece.histogram == run.run(piece.trials) != run.run(piece.trials, "pilot")
 
@@ -172,9 +175,15 @@ def test_fewer_trials_than_rows_still_weigh_every_row_alike():
     rows = split.bound_rows
     rows.labels[:] = sampler.logits(prior.means, rows.inputs).argmax(1)
     rows.labels[1000:] = 1 - rows.labels[1000:]
-    trials = MonteCarlo(sampler, Noise("0" * 64), prior.risk, rows, *populations(prior.risk, rows))
+    trials = MonteCarlo(sampler, Noise("0" * 64), prior.risk, rows, rows.population())
     assert trials.run(1000)[1] == pytest.approx(500, abs=65)
     assert trials.run(6000) == {0: 3000, 1: 3000}
+
+
+def test_a_trial_picks_a_uniform_subject_and_then_a_uniform_row():
+    population = Population.of(np.ones(7, bool), np.array([7, 3, 7, 7, 9, 7, 9]))
+    picks = pick(population, 24_000, torch.Generator().manual_seed(0)).bincount()
+    assert stats.chisquare(picks, [2000, 8000, 2000, 2000, 4000, 2000, 4000]).pvalue > 1e-3
 
 
 def test_disagreement_draws_anew_for_every_row_of_a_block_model():
@@ -196,8 +205,8 @@ def test_rows_are_picked_on_the_cpu_whatever_device_scores_them():
     sampler = SimpleNamespace(
         device=torch.device("mps"), block_size=1, trials=lambda x, noise, blocks: iter([noise])
     )
-    everyone = Population(torch.arange(len(rows)), None)
+    everyone = rows.population()
     trials = MonteCarlo(sampler, SimpleNamespace(generator=generator), None, rows, everyone)
     ((picked, noise),) = trials._calls(Shard(calls=1, trials=50), "trials", 0)
-    assert torch.equal(picked, everyone.pick(50, generator("trials", 0)))
+    assert torch.equal(picked, pick(everyone, 50, generator("trials", 0)))
     assert noise == "the device's generator"

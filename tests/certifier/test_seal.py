@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import pacbayes as pb
-from pacbayes.certifier.seal import PriorRecipe, seal_prior
+from pacbayes.certifier.seal import seal_prior
 from pacbayes.data import datasets
 from pacbayes.training.factory import build
 
@@ -18,8 +18,8 @@ RANDOM_LABELS = [(torch.tensor(row), label) for row, label in enumerate(LABELS)]
 
 
 def seal(learner, split):
-    recipe = PriorRecipe(kind="split", risk=pb.risks.Error(), std=0.01)
-    return seal_prior(partial(build, lambda: nn.Embedding(ROWS, 2)), learner, split, recipe)
+    make = partial(build, lambda: nn.Embedding(ROWS, 2))
+    return seal_prior(make, learner, split, pb.PriorSettings(std=0.01), pb.risks.Error())
 
 
 @torch.no_grad()

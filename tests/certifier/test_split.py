@@ -1,23 +1,19 @@
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
+import pandas as pd
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import pacbayes as pb
-from pacbayes.certificate.split import split_indices
+from pacbayes.certificate.claims import make_claim
 from pacbayes.certifier.rows import LazyInputs
 from pacbayes.data import datasets
+from pacbayes.data.tables.load import load_frame
 from pacbayes.training.augment import Affine
-from tests.support import blobs, quick_fit
-
-
-@settings(derandomize=True, database=None)
-@given(st.integers(20, 500), st.floats(0.1, 0.9), st.integers(0, 2**32 - 1))
-def test_every_row_goes_to_exactly_one_side(rows, fraction, seed):
-    prior, bound = split_indices(rows=rows, fraction=fraction, seed=seed)
-    assert sorted([*prior, *bound]) == list(range(rows))
-    assert abs(len(prior) - fraction * rows) < 1
+from tests.support import blobs, quick_fit, save_without_exports
+from tests.test_estimators import customers
 
 
 def test_the_run_seed_does_not_move_the_split():
@@ -71,9 +67,11 @@ def test_a_label_that_is_no_class_points_to_regression(label):
         pb.learn_prior(lambda: torch.nn.Linear(1, 2), pb.Split([([1.0], label)] * 9))
 
 
-def test_the_default_seed_follows_the_labels_and_a_given_one_keeps_its_meaning():
+def test_the_default_seed_follows_labels_and_inputs_and_a_given_one_keeps_its_meaning():
     x, y = blobs().tensors
-    assert pb.Split((x, y)).seed == pb.Split((2 * x, y)).seed != pb.Split((x, 1 - y)).seed
+    assert (
+        len({pb.Split(rows).seed for rows in ((x, y), (x.numpy(), y), (2 * x, y), (x, 1 - y))}) == 3
+    )
     first = np.random.RandomState([0, 0]).permutation(200)[:100]
     assert torch.equal(pb.Split((x, y), seed=0).prior_rows.inputs, x[first])
 
@@ -95,3 +93,51 @@ def test_subjects_are_split_whole_whatever_they_are_called(seed):
 def test_a_row_without_a_subject_is_refused():
     with pytest.raises(pb.PACBayesError, match="Row 3 has no group"):
         pb.Split(blobs(6), groups=[1, 1, 2, None, 3, 4])
+
+
+@pytest.mark.parametrize("copies", [1, 3])
+def test_scrambling_the_other_rows_leaves_the_encoder_and_the_prior_as_they_were(copies):
+    frame, labels, _ = customers(200)
+    frame, labels = pd.concat([frame] * copies, ignore_index=True), np.tile(labels, copies)
+
+    def sealed(frame):
+        split = pb.Split(replace(load_frame(frame, labels, test_fraction=0), seed=0))
+        width = split.description["shape"][0]
+        make = partial(torch.nn.Linear, width, 2)
+        return split, pb.learn_prior(make, split, pb.PriorSettings(epochs=0))
+
+    split, prior = sealed(frame)
+    # Every copy of an input changes alike, or the repeats themselves would be others.
+    others = np.isin(np.arange(len(frame)) % 200, split.positions[split.scored.masks[-1]] % 200)
+    changed = frame.assign(
+        spend=frame["spend"].where(~others, 1e6 + frame["spend"]),
+        city=frame["city"].where(~others, "Quito"),
+    )
+    new_split, new_prior = sealed(changed)
+    assert new_split.bound_digest != split.bound_digest
+    assert (new_prior.description, new_prior.digest) == (prior.description, prior.digest)
+
+
+@pytest.mark.parametrize("risk", ["error", "class_error", "cross_entropy"])
+@pytest.mark.parametrize("form", ["rows", "data-free", "private", "groups", "time"])
+def test_with_repeats_each_claim_is_the_larger_of_two_and_is_recounted(risk, form, tmp_path):
+    which = np.random.default_rng(0).integers(200, size=500)
+    rows = tuple(part[which] for part in blobs(spread=2).tensors)
+    options = {"groups": {"groups": which // 2}, "time": {"time": which}}.get(form, {})
+    kind = {"data-free": "random", "private": "private"}.get(form, "split")
+    split = pb.Split(rows, fraction=0.5 * (kind == "split"), **options)
+    settings = pb.PriorSettings(kind=kind, epochs=1)
+    make = partial(torch.nn.Linear, 4, 2)
+    posterior = pb.Posterior(pb.learn_prior(make, split, settings, risk=risk))
+    c = pb.certify(posterior, split, trials=500)
+    for claim in c.claims:
+        if claim.theorem in ("holdout", "disintegrated"):
+            key = claim.predictor, claim.theorem
+            alone = [make_claim(c, key, [counts]) for counts in claim.readings]
+            bounds = [[part.bound for part in each.parts or [each]] for each in (claim, *alone)]
+            assert bounds[0] == list(map(max, bounds[1], bounds[2]))
+    save_without_exports(pb.Result(posterior, c), tmp_path)
+    assert pb.recount(tmp_path, make, rows, **options).certificate == c
+    for cut in ({"distinct": ()}, {"claims": tuple(replace(x, distinct=()) for x in c.claims)}):
+        with pytest.raises(pb.PACBayesError, match="do not make up n"):
+            pb.verify(replace(c, **cut))

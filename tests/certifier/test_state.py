@@ -13,7 +13,7 @@ from pacbayes.certifier import cut
 from pacbayes.certifier.rows import chunks
 from pacbayes.support.runtime import Runtime
 from tests.certifier.test_networks import Net
-from tests.support import blobs, quick_fit, small_mlp
+from tests.support import blobs, quick_fit, save_without_exports, small_mlp
 
 
 def net(forward, classes=2, **state):
@@ -156,7 +156,7 @@ def test_sparse_embeddings_are_certified_as_dense_ones():
 
 @pytest.mark.parametrize("other", [nn.Tanh, nn.ReLU, nn.Hardtanh])
 def test_other_code_around_the_same_tensors_does_not_load(other, tmp_path):
-    quick_fit(lambda: nn.Sequential(nn.Identity(), small_mlp())).save(tmp_path)
+    save_without_exports(quick_fit(lambda: nn.Sequential(nn.Identity(), small_mlp())), tmp_path)
     with pytest.raises(pb.PACBayesError, match="other logits"):
         pb.load(tmp_path, lambda: nn.Sequential(other(), small_mlp()))
 

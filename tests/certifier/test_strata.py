@@ -12,14 +12,12 @@ from torch import nn
 import pacbayes as pb
 from pacbayes import risks
 from pacbayes.certificate.budget import CertificateSettings
-from pacbayes.certificate.claims import Ingredients
-from pacbayes.certificate.parts import Trials
-from pacbayes.certificate.record import Stratum
-from pacbayes.certifier.certifier import Certifier
+from pacbayes.certificate.randomized import estimate, trials_of, upper_limit, with_trials
+from pacbayes.certificate.record import Stratum, Trials
 from pacbayes.certifier.noise import Noise
 from pacbayes.certifier.rows import Rows
-from pacbayes.support.runtime import QUIET
 from pacbayes.training.pilot import plan_trials
+from tests.support import certifier_of
 
 
 def diagonal():
@@ -74,23 +72,25 @@ def test_the_limit_adds_those_of_the_strata_at_half_of_delta(certificate):
 def test_the_limit_covers_the_exact_risk_under_the_pilots_own_plans(trials):
     posterior, split = problem(std=0.05, flipped=0.3)
     risk, _ = exact_risk(split, 0.05)
-    certifier = Certifier(posterior.prior, posterior.snapshot(), split, seed=0, runtime=QUIET)
-    settings = CertificateSettings(delta=0.99, trials=trials)
-    terms, counted = certifier.terms(settings, certifier.risk), []
+    certifier, c = (
+        certifier_of(posterior, split),
+        pb.certify(posterior, split, delta=0.99, trials=1),
+    )
+    settings, counted = CertificateSettings(delta=0.99, trials=trials), []
     for repeat in range(150):
-        part = replace(certifier.parts[0], noise=Noise(f"{repeat * 1000:015x}"))
-        counted.append(certifier._run_trials(part, terms, settings))
+        certifier.predictors = replace(certifier.predictors, noise=Noise(f"{repeat * 1000:015x}"))
+        counted += certifier._trials(c, settings, plan_trials, stratify=True)[0]
     assert sum(bool(own.strata) for own in counted) > 50
-    assert sum(terms.upper_limit(own) < risk for own in counted) <= 0.099 * 150
-    assert stats.ttest_1samp([terms.estimate(own) for own in counted], risk).pvalue > 1e-3
+    assert sum(upper_limit(c, own) < risk for own in counted) <= 0.099 * 150
+    assert stats.ttest_1samp([estimate(c, own) for own in counted], risk).pvalue > 1e-3
 
 
 def test_near_the_prior_strata_need_a_tenth_of_the_trials():
     posterior, split = problem(std=0.002, flipped=0.1)
-    certifier = Certifier(posterior.prior, posterior.snapshot(), split, seed=0, runtime=QUIET)
-    (whole,), terms = certifier.parts, certifier.terms(CertificateSettings(), certifier.risk)
+    certifier, c = certifier_of(posterior, split), pb.certify(posterior, split, trials=1)
+    ((whole,),) = certifier.samplers(c.risk)
     plain, stratified = (
-        sum(plan_trials(whole, strata, terms, trials=None, slack=0.01))
+        sum(plan_trials(c, CertificateSettings(slack=0.01), whole, strata))
         for strata in ([], whole.strata(certifier.mean_errs))
     )
     assert plain >= 10 * stratified
@@ -137,10 +137,9 @@ def test_verify_refuses_edited_strata(certificate):
             pb.verify(replace(certificate, strata=strata))
     for change in ({"unit": "group"}, {"block_size": 32}, {"risk": risks.CrossEntropy()}):
         with pytest.raises(pb.PACBayesError, match="strata"):
-            Ingredients.of(replace(certificate, **change))
+            with_trials(replace(certificate, **change), trials_of(certificate))
 
 
 def test_the_pooled_histogram_plays_no_part_in_the_limit(certificate):
-    terms = Ingredients.of(certificate).terms
-    trials = Trials(certificate.n, {0: 1}, certificate.strata)
-    assert terms.upper_limit(trials) == certificate.empirical_risk_upper
+    trials = Trials(n=certificate.n, histogram={0: 1}, strata=certificate.strata)
+    assert upper_limit(certificate, trials) == certificate.empirical_risk_upper

@@ -41,7 +41,7 @@ def test_the_commands_read_it(cli):
     rows = csv.DictReader(io.StringIO(cli("predict", "run", "rows.npy").stdout))
     guesses = torch.tensor([int(row["prediction"]) for row in rows])
     claim = pb.Certificate.read(RUN).claim("draw", "test_set")
-    assert (guesses != test.labels).sum() == claim.evidence["errors"]
+    assert (guesses.numpy() != test.labels).sum() == claim.evidence["errors"]
 
 
 def stage(name):

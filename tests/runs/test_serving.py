@@ -11,7 +11,7 @@ from torch import nn
 
 import pacbayes as pb
 from pacbayes.data.inputs import read_inputs
-from tests.support import QUICK, blobs, quick_fit, small_mlp
+from tests.support import QUICK, blobs, quick_fit, small_mlp, unnamed
 
 X, Y = blobs(300, spread=1.5).tensors
 
@@ -19,7 +19,7 @@ X, Y = blobs(300, spread=1.5).tensors
 def test_fit_takes_a_frame_of_numbers_and_class_names():
     frame, names = pd.DataFrame(X.numpy(), columns=list("abcd")), np.array(["no", "yes"])[Y]
     result = quick_fit(train=(frame, pd.Series(names)))
-    assert result.certificate == quick_fit(train=blobs(300, spread=1.5)).certificate
+    assert unnamed(result.certificate) == quick_fit(train=blobs(300, spread=1.5)).certificate
     assert result.certificate == quick_fit(small_mlp, frame, names).certificate
     expected = np.array(["no", "yes"])[result.predict(X)].tolist()
     assert result.predict(frame[list("dcba")], names=True) == expected

@@ -21,7 +21,7 @@ from pacbayes.report.report import write_report
 from pacbayes.wording.sentences import certified, headline, statement
 from tests.report.test_dashboards import WANDB, play, table, values, wandb_records
 from tests.report.test_report import Page, sweep_of
-from tests.support import blobs
+from tests.support import blobs, save_without_exports
 from tests.wording.runs import CLASSES, NUMBERS, TEST, TEST_NUMBERS, TWO, fitted
 
 SENTENCES = {
@@ -56,7 +56,7 @@ def assert_states(text, pattern, *bounds):
 def test_each_risk_is_stated_in_its_own_units_in_the_summary_and_the_report(name, tmp_path):
     risk, pattern = SENTENCES[name]
     result = fitted(risk, *((NUMBERS, TEST_NUMBERS) if risk.regression else (CLASSES, TEST)))
-    result.save(tmp_path)
+    save_without_exports(result, tmp_path)
     c, page = pb.Certificate.read(tmp_path), Page(write_report(tmp_path))
     for text in (str(result), page.text):
         assert_states(text, pattern, c.deployed.bound)
@@ -99,7 +99,7 @@ def test_misses_are_the_positive_class_s_errors_and_false_alarms_the_other_s(pos
 
 def test_a_grouped_claim_speaks_of_a_new_subject_and_counts_subjects(tmp_path):
     result = fitted("error", CLASSES, groups=np.arange(600) // 3)
-    result.save(tmp_path)
+    save_without_exports(result, tmp_path)
     assert "of a new subject's rows. That is an average over subjects" in str(result)
     assert "n = 100 bound subjects" in str(result)
     assert "100 are prior subjects" in Page(write_report(tmp_path)).text
@@ -171,17 +171,18 @@ def test_verify_prints_one_claim_and_the_others_on_request(cli):
 
 def test_predict_writes_a_regression_s_numbers_and_one_claim(cli):
     result = fitted(risks.AbsoluteError(cap=20_000), NUMBERS)
-    result.save("run")
+    save_without_exports(result, "run")
     np.save("new.npy", TEST[0])
     done = cli("predict", "run", "new.npy", "--factory", "tests.wording.runs.one_output")
     written = [float(row["prediction"]) for row in csv.DictReader(io.StringIO(done.stdout))]
     assert written == pytest.approx(result.network()(TEST[0])[:, 0].tolist(), rel=1e-5, abs=1e-2)
-    assert done.stderr == headline(pb.Certificate.read("run")) + "\n"
+    c = pb.Certificate.read("run")
+    assert done.stderr.splitlines() == [headline(c), c.scope]
 
 
 def test_a_regression_s_sweep_and_comparison_are_in_the_label_s_units(cli, tmp_path):
     result = fitted(risks.AbsoluteError(cap=20_000), NUMBERS)
-    result.save("run")
+    save_without_exports(result, "run")
     np.savez("rows.npz", x=NUMBERS[0], y=NUMBERS[1])
     done = cli("compare", "run", "--data", "rows.npz", "--factory", "tests.wording.runs.one_output")
     assert done.returncode == 0, done.stderr
