@@ -41,8 +41,8 @@ def migrated(content: Any, path: Path) -> Content:
         raise PACBayesError(f"{path} has format {stored}, and so cannot have the field {key}.")
     content = {key: value for key, value in content.items() if key != "digest"}
     try:
-        if stored < 2:
-            content = _from_format_1(content)
+        if stored < 2 and _needs_format_2(content := _from_format_1(content)):
+            raise PACBayesError(f"{path} has format 1, which has no such prior or claims.")
         return _from_format_2(content) if stored < 3 else content
     except (KeyError, TypeError, AttributeError, StopIteration) as error:
         raise PACBayesError(
@@ -89,6 +89,11 @@ def _from_format_1(content: Content) -> Content:
         "draw_share": 1.0,
         "draw_theorem": "pac_bayes",
     }
+
+
+def _needs_format_2(content: Content) -> bool:
+    claims = {(claim["predictor"], claim["theorem"]) for claim in content["claims"]}
+    return content["prior"]["kind"] == "fixed" or ("prior", "test_set") in claims
 
 
 def _from_format_2(content: Content) -> Content:

@@ -74,6 +74,9 @@ class Cut:
         self.head_index = len(self.body) - (2 if softmax or type(last) is LabelScale else 1)
         self._features: dict[str, Tensor] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_features": {}}  # A pickled model must not hold its training rows.
+
     def in_blocks(self) -> "Cut":
         """The same, for weights whose sums are not Gaussian: every tensor is drawn whole."""
         cut = copy.copy(self)

@@ -57,6 +57,8 @@ class SealedSplit:
         self.bound_rows = rows.take(self.positions[readings[0]]) if readings else self.scored_rows
         self.scored = replace(sample.take(self.positions), readings=readings)
         self.prior_digest, self.bound_digest = self._digests()
+        used = np.concatenate([prior, self.positions[self.scored.masks[0]], carved])
+        self._thinned_out = rows.take(np.setdiff1d(np.arange(len(rows) * bool(readings)), used))
 
         self.test: Rows | None = None
         self.tested: Sample | None = None
@@ -120,7 +122,8 @@ class SealedSplit:
         natural, others = self.record.duplicates == "natural", dict(self._other_keys())
         if not natural and not others:
             return {}
-        known = np.sort(np.concatenate([_keys(self.prior_rows), _keys(self.bound_rows)]))
+        training = (self.prior_rows, self._thinned_out, self.bound_rows)
+        known = np.sort(np.concatenate([_keys(rows) for rows in training]))
         counts = np.unique(known, return_counts=True)[1]
         share, found = float(counts[counts > 1].sum() / len(known)), {}
         if natural and share >= MANY_DUPLICATES:

@@ -10,8 +10,8 @@ from torch import nn
 from torch.distributions import Normal, kl_divergence
 
 import pacbayes as pb
-from pacbayes.certifier.prior import noisy_class_sums
 from pacbayes.certifier.rows import Rows
+from pacbayes.certifier.seal import noisy_class_sums
 from tests.support import blobs, quick_fit
 
 TEST = blobs(300, seed=1, spread=1.5)

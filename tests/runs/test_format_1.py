@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -36,12 +37,12 @@ def test_the_commands_read_it(cli):
     shutil.copytree(RUN, "run")
     for command in (("verify", "run", "--recount"), ("report", "run"), ("compare", "run")):
         assert cli(*command).returncode == 0
-    test = load_digits().test
+    test = pb.Split(replace(load_digits(), seed=0)).test
     np.save("rows.npy", test.inputs)
     rows = csv.DictReader(io.StringIO(cli("predict", "run", "rows.npy").stdout))
     guesses = torch.tensor([int(row["prediction"]) for row in rows])
     claim = pb.Certificate.read(RUN).claim("draw", "test_set")
-    assert (guesses.numpy() != test.labels).sum() == claim.evidence["errors"]
+    assert (guesses != test.labels).sum() == claim.evidence["errors"]
 
 
 def stage(name):
