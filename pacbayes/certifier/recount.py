@@ -1,6 +1,7 @@
 """Checking a run's counts against its data."""
 
 import math
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
@@ -57,7 +58,10 @@ def recount_claims(
     split.test = split.test if c.digests.test_rows else None
     split.unlabelled = split.unlabelled if c.digests.unlabelled_rows else None
     for key in split.description.keys() & READ_ALIKE:
-        found.compare(f"inputs.json: {key}", stored.get(key), split.description[key], "this data")
+        read = split.description[key]
+        if key == "classes" and not c.classes and stored.get(key) != read:  # As once stored.
+            read = [" ".join(unicodedata.normalize("NFKC", name).split()) for name in read]
+        found.compare(f"inputs.json: {key}", stored.get(key), read, "this data")
 
     certifier = Certifier(predictors, split)
     digests = replace(certifier.digests(), encoder=c.digests.encoder)

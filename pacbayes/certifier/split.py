@@ -56,7 +56,7 @@ class SealedSplit:
         self.prior_rows, self.scored_rows = rows.take(prior), rows.take(self.positions)
         self.bound_rows = rows.take(self.positions[readings[0]]) if readings else self.scored_rows
         self.scored = replace(sample.take(self.positions), readings=readings)
-        self.prior_digest, self.bound_digest = self._digests()
+        self.prior_digest, self.bound_digest, _ = self._seal = self._digests()
         used = np.concatenate([prior, self.positions[self.scored.masks[0]], carved])
         self._thinned_out = rows.take(np.setdiff1d(np.arange(len(rows) * bool(readings)), used))
 
@@ -82,7 +82,7 @@ class SealedSplit:
 
     def check(self) -> None:
         """Refuse if the rows are no longer those that were split."""
-        if self._digests() != (self.prior_digest, self.bound_digest):
+        if self._digests() != self._seal:
             raise PACBayesError(
                 "The Split's rows were changed or reshuffled after it was made, so the prior may "
                 "have seen the bound rows. Make a new Split and learn a new prior."
@@ -183,11 +183,12 @@ class SealedSplit:
             inputs = self._encoder.encode(inputs, self.description)
         return torch.from_numpy(inputs) if isinstance(inputs, np.ndarray) else inputs
 
-    def _digests(self) -> tuple[str, str]:
-        bound, masks = self.scored_rows.digest(), self.scored.readings
-        if masks:
-            bound = digest(bound, [bytes_digest(mask.tobytes()) for mask in masks])
-        return self.prior_rows.digest(), bound
+    def _digests(self) -> tuple[str, str, str]:
+        scored = self.scored_rows.digest()
+        bound = scored if self.bound_rows is self.scored_rows else self.bound_rows.digest()
+        if masks := self.scored.readings:
+            scored = digest(scored, [bytes_digest(mask.tobytes()) for mask in masks])
+        return self.prior_rows.digest(), scored, bound
 
 
 def _with_keys(sample: Sample, inputs: Inputs) -> Sample:

@@ -64,7 +64,9 @@ def test_each_image_gets_its_own_whole_pixel_shift():
 @pytest.mark.parametrize("label", [0.5, -1])
 def test_a_label_that_is_no_class_points_to_regression(label):
     with pytest.raises(pb.PACBayesError, match=f"label {label}.*absolute_error, squared_error"):
-        pb.learn_prior(lambda: torch.nn.Linear(1, 2), pb.Split([([1.0], label)] * 9))
+        pb.learn_prior(
+            lambda: torch.nn.Linear(1, 2), pb.Split([([1.0 * x], label) for x in range(9)])
+        )
 
 
 def test_the_default_seed_follows_labels_and_inputs_and_a_given_one_keeps_its_meaning():

@@ -78,7 +78,7 @@ def test_losses_lie_between_zero_and_one_and_round_up(risk):
     losses, whole = 1.0 * risk.losses(scores, labels), risk.whole_losses(scores, labels)
     assert losses.shape == whole.shape == labels.shape
     assert (losses.min(), losses.max(), whole.max()) == (0, 1, risk.levels)
-    assert ((losses * risk.levels <= whole) & (whole < losses * risk.levels + 1)).all()
+    assert ((losses * risk.levels <= whole) & (whole - 1 < losses * risk.levels)).all()
     if not risk.regression:  # A class that the network lacks.
         assert (risk.whole_losses(scores, labels + 3) == risk.levels).all()
 

@@ -28,7 +28,7 @@ def test_a_lopsided_label_is_shown_what_it_misses_and_pointed_to_class_error(spr
     assert f"misses {missed} of its {int(y.sum())} test rows" in text
     assert "'yes' is " in text
     assert "risk=class_error" in text
-    assert ("The cause is the lopsided label" in text) == weak
+    assert ("The cause is class imbalance" in text) == weak
     assert "train" not in text
 
 
