@@ -75,6 +75,8 @@ def test_a_text_run_predicts_and_recounts_from_its_own_files(cli, reviews):
 )
 def test_tuning_moves_what_it_says_and_reads_no_bound_row(cli, reviews, tune, extra):
     options = (*TEXT, *BRIEF, "model.name=bert", f"model.tune={tune}", "data.test_fraction=0")
+    # By default the split follows the rows and their repeats, which are changed below.
+    options += ("split_seed=0", "data.duplicates=natural")
     succeeds(cli("train", *options, *extra))
     result = pb.load("run")
     tensors = dict(result.network().named_parameters())
@@ -175,7 +177,10 @@ def test_a_real_encoder_learns_from_a_few_rows(cli, reviews, name):
 @pytest.mark.slow
 def test_other_heads_and_seeds_share_the_encoders_features(cli, reviews, monkeypatch):
     monkeypatch.setenv("PACBAYES_FEATURES", "features")
+    stored = []
     for seed, head in enumerate(("model.width=null", "model.width=8")):
         own = (head, f"seed={seed}", f"hydra.run.dir=run{seed}")
         succeeds(cli("train", *TEXT, *BRIEF, "model.name=bert", *own))
-        assert len(list(Path("features").rglob("*.safetensors"))) == 3
+        files = Path("features").rglob("*.safetensors")
+        stored.append({file: file.stat().st_mtime_ns for file in files})
+    assert stored[0] == stored[1] != {}
