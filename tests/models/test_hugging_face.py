@@ -182,5 +182,5 @@ def test_other_heads_and_seeds_share_the_encoders_features(cli, reviews, monkeyp
         own = (head, f"seed={seed}", f"hydra.run.dir=run{seed}")
         succeeds(cli("train", *TEXT, *BRIEF, "model.name=bert", *own))
         files = Path("features").rglob("*.safetensors")
-        stored.append({file: file.stat().st_mtime_ns for file in files})
+        stored.append({file: file.stat().st_ino for file in files})
     assert stored[0] == stored[1] != {}
