@@ -17,6 +17,7 @@ from pacbayes.data.split import reading_of_repeats, split_for
 from pacbayes.data.tables.cells import as_written, clean, is_missing, value_key
 from pacbayes.data.tables.files import read_frame
 from pacbayes.data.tables.load import load_frame
+from pacbayes.data.tables.table import is_frame
 from pacbayes.models.factories import completed_model, network_factory
 from pacbayes.report.report import write_report
 from pacbayes.risks import Risk, as_risk
@@ -102,7 +103,7 @@ class _TableEstimator(BaseEstimator):
         """A frame keeps its types, and the encoder finds its columns by name."""
         if not reset:
             check_is_fitted(self)
-        if not isinstance(X, pd.DataFrame):
+        if not is_frame(X):
             options = {
                 "dtype": None,
                 "ensure_all_finite": "allow-nan",

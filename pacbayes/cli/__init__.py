@@ -85,6 +85,8 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("--probabilities", action="store_true", help="add calibrated estimates")
     predict.add_argument("--sheet", help="a workbook's sheet; default: the one that training read")
     predict.add_argument("--encoding", help="a table's codec, if it is not Unicode: cp1251, say")
+    predict.add_argument("--decimal", choices=("point", "comma"), help="default: as in training")
+    predict.add_argument("--day-first", choices=("true", "false"), help="default: as in training")
     predict.add_argument("--accelerator", default="cpu", help="the device: cuda, say")
     predict.add_argument("-o", "--output", type=Path, help="a new file; default: standard output")
 

@@ -41,7 +41,7 @@ def verify(options: Namespace) -> int:
 
 
 def predict(options: Namespace) -> int:
-    from pacbayes.data.inputs import read_inputs
+    from pacbayes.data.inputs import batch_doubts, read_inputs
     from pacbayes.runs.result import load
     from pacbayes.support.devices import find_device
     from pacbayes.support.files import csv_text, write_file
@@ -56,9 +56,9 @@ def predict(options: Namespace) -> int:
         raise PACBayesError("--probabilities are calibrated for the deployed network alone.")
     device = find_device(options.accelerator, "--accelerator")
     result = load(options.run, options.factory)
-    inputs, names = read_inputs(
-        options.input, result.inputs, sheet=options.sheet, encoding=options.encoding
-    )
+    written = {key: getattr(options, key) for key in ("sheet", "encoding", "decimal")}
+    day_first = options.day_first and options.day_first == "true"
+    inputs, names = read_inputs(options.input, result.inputs, **written, day_first=day_first)
     outputs = result.outputs(inputs, options.predictor, device=device)
     certificate, columns = result.certificate, {"row": names}
     for name, answers in result.columns(outputs, options.predictor).items():
@@ -77,7 +77,9 @@ def predict(options: Namespace) -> int:
     else:
         sys.stdout.buffer.write(text.encode())  # UTF-8 like a file, so no name is altered.
         sys.stdout.flush()
-    print(*statement(certificate, options.predictor), sep="\n", file=sys.stderr)
+    if doubts := batch_doubts(inputs, result.inputs):
+        doubts.append("So no guarantee covers these predictions.")
+    print(*(doubts or statement(certificate, options.predictor)), sep="\n", file=sys.stderr)
     if options.probabilities:
         print("The probabilities are estimates. No certificate covers them.", file=sys.stderr)
     return CONTRADICTED if certificate.contradicted else 0

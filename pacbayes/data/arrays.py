@@ -17,7 +17,7 @@ from torch.utils.data import TensorDataset
 
 from pacbayes.certificate.split import Sample, Task
 from pacbayes.certifier.rows import Inputs, LazyInputs, Rows
-from pacbayes.data.datasets import as_rows
+from pacbayes.data.datasets import MAX_VALUES, as_rows
 from pacbayes.data.labels import (
     check_discrete,
     check_enough,
@@ -32,7 +32,6 @@ from pacbayes.support.errors import PACBayesError, listing
 
 log = logging.getLogger(__name__)
 
-MAX_VALUES = 10**9
 _SAVE = "Save it with numpy.savez(path, x=inputs, y=labels)."
 
 Arrays = dict[str, np.ndarray]

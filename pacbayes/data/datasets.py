@@ -13,6 +13,7 @@ from pacbayes.certifier.rows import MEMORY_LIMIT, Inputs, LazyInputs, Rows
 from pacbayes.data.labels import group_ids
 from pacbayes.support.errors import PACBayesError
 
+MAX_VALUES = 10**9
 MISSING = ("None", "nan", "<NA>", "NaT", "")
 
 
@@ -22,18 +23,23 @@ def as_rows(dataset: Any, groups: Any = None) -> Rows:
     return rows if groups is None else replace(rows, groups=_as_groups(groups))
 
 
+def is_pair(rows: Any) -> bool:
+    """Whether ``rows`` is ``(inputs, labels)``, and not a Dataset of two rows."""
+    return isinstance(rows, tuple) and len(rows) == 2 and not isinstance(rows[0], tuple)
+
+
 def _read(dataset: Any) -> Rows:
     """Checks that a Dataset is a fixed list of rows."""
     _check_indexable(dataset)
     if type(dataset) is TensorDataset and len(dataset.tensors) == 2:
         dataset = dataset.tensors
-    if isinstance(dataset, tuple) and isinstance(dataset[0], LazyInputs):
+    if is_pair(dataset) and isinstance(dataset[0], LazyInputs):
         return Rows(dataset[0], _as_labels(_as_tensor(dataset[1])))
-    if isinstance(dataset, tuple) and len(dataset) == 2 and hasattr(dataset[0], "shape"):
+    if is_pair(dataset):
         try:
             return Rows(_as_input(dataset[0]), _as_labels(_as_tensor(dataset[1])))
-        except TypeError as error:
-            raise PACBayesError(f"The inputs and labels must be numbers ({error}).") from error
+        except (TypeError, ValueError) as error:
+            raise PACBayesError(f"Rows must be numbers, all of one shape ({error}).") from error
     first = _pair(dataset, 0)[0]
     keep = first.nbytes * len(dataset) <= MEMORY_LIMIT
     stored = first.new_empty((len(dataset) if keep else 0, *first.shape))
@@ -60,7 +66,7 @@ def as_inputs(rows: Any) -> Inputs:
     """Unlabelled rows: a tensor or array of inputs, or a Dataset whose labels are ignored."""
     if isinstance(rows, LazyInputs):
         return rows
-    if isinstance(rows, Tensor | np.ndarray):
+    if isinstance(rows, Tensor | np.ndarray) or hasattr(rows, "toarray"):
         return _as_input(rows)
     _check_indexable(rows)
     if isinstance(rows[0], tuple):
@@ -108,8 +114,17 @@ def _pair(dataset: Any, index: int) -> tuple[Tensor, Tensor]:
 
 def _as_tensor(values: Any) -> Tensor:
     if isinstance(values, Tensor):
-        return values.detach().cpu()
-    return torch.as_tensor(np.require(values, requirements=("C", "W")))
+        return values.detach().cpu().to_dense()
+    if hasattr(values, "toarray"):
+        if np.prod(values.shape) > MAX_VALUES:
+            raise PACBayesError(
+                f"A sparse matrix is read as a dense one, and {values.shape} is past the limit of "
+                f"{MAX_VALUES:,} values. Reduce its columns first, or pass a Dataset of its rows."
+            )
+        values = values.toarray()
+    array = np.require(values, requirements=("C", "W"))
+    # A column of vectors holds objects.
+    return torch.as_tensor(np.array(array.tolist()) if array.dtype == object else array)
 
 
 def _as_input(x: Any) -> Tensor:
@@ -129,7 +144,7 @@ def _as_labels(labels: Tensor) -> Tensor:
 
 
 def _as_groups(groups: Any) -> Tensor:
-    names = np.asarray(groups, dtype=object) if not isinstance(groups, Tensor) else groups.numpy()
+    names = np.asarray(groups.cpu() if isinstance(groups, Tensor) else groups, dtype=object)
     if names.ndim != 1:
         raise PACBayesError(f"groups must name one subject a row, not have shape {names.shape}.")
     # 7 and 7.0 are one subject.

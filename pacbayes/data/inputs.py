@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import Dataset
 
-from pacbayes.certifier.rows import Inputs
+from pacbayes.certifier.rows import Inputs, LazyInputs
 from pacbayes.data.arrays import conform, read_npy, read_npz
 from pacbayes.data.builtin import read_idx
 from pacbayes.data.datasets import as_inputs
 from pacbayes.data.images import SUFFIXES, find_images, lazy_images
 from pacbayes.data.packing import frame_numbers, packed_inputs
+from pacbayes.data.tables.table import is_frame
 from pacbayes.data.text import as_texts, tokenize
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.files import read_file
@@ -28,29 +30,28 @@ def read_inputs(
     *,
     sheet: str | None = None,
     encoding: str | None = None,
+    decimal: str | None = None,
+    day_first: bool | None = None,
     prefix: str = "--",
 ) -> tuple[Inputs, list[str]]:
     """The inputs at ``path`` and a name for each. Labels, if there are any, are ignored.
 
     A table's row is named by the number that a spreadsheet shows beside it, an array's by its
     index, and an image by its path within the folder. ``prefix`` starts the names of a table's
-    ``sheet`` and ``encoding`` in messages.
+    ``sheet`` and ``encoding`` in messages. ``decimal`` and ``day_first`` say how this table is
+    written, if not as the training file was.
     """
     path = Path(path).expanduser()
     if not path.exists():
         raise PACBayesError(f"{path} does not exist. Check the path of the inputs.")
-    plain = [name.lower().endswith(".txt") for name in (path.name, description.get("file", ""))]
-    if description["kind"] == "text" and plain == [True, False]:
-        from pacbayes.data.tables.delimited import read_lines
-
-        lines = read_lines(path, encoding, option=f"{prefix}encoding")
-        numbers = [str(number) for number, line in enumerate(lines, 1) if line.strip()]
-        return encode_inputs([line for line in lines if line.strip()], description), numbers
     if description["kind"] in ("table", "text"):
         from pacbayes.data.tables.encoder import encode, read_like
 
         table = read_like(path, description, sheet=sheet, encoding=encoding, prefix=prefix)
-        return torch.from_numpy(encode(table, description)), list(map(str, table.numbers.tolist()))
+        given = {"decimal": {"point": ".", "comma": ","}.get(decimal or ""), "day_first": day_first}
+        notation = {key: value for key, value in given.items() if value is not None}
+        encoded = encode(table, description, notation=notation)
+        return torch.from_numpy(encoded), list(map(str, table.numbers.tolist()))
     if path.is_dir() or path.suffix.lower() in SUFFIXES:
         _check_takes_images(path, description)
         images = find_images(path) if path.is_dir() else {path.name: path}
@@ -66,26 +67,32 @@ def encode_inputs(rows: Any, description: Mapping[str, Any]) -> Inputs:
     A DataFrame goes through a table's encoder by column name, and an array or a list by position.
     Raw pixels are scaled. Other rows are the network's inputs already.
     """
-    is_frame, kind = hasattr(rows, "iloc"), description["kind"]
-    if kind == "text" and not (hasattr(rows, "columns") or isinstance(rows, Tensor)):
+    kind, is_encoded = description["kind"], isinstance(rows, Tensor | LazyInputs | Dataset)
+    if kind == "text" and not (is_frame(rows) or isinstance(rows, Tensor)):
         return torch.from_numpy(tokenize(as_texts(rows), description)[0])
     if "layout" in description:
         return packed_inputs(rows, description["layout"])
-    if kind in ("table", "text") and (is_frame or isinstance(rows, np.ndarray | list)):
-        from pacbayes.data.tables.encoder import encode, named_like
-        from pacbayes.data.tables.files import read_frame
+    if kind in ("table", "text") and not is_encoded:
+        from pacbayes.data.tables.encoder import encode, frame_like
 
-        table = named_like(read_frame(rows), description)
-        return torch.from_numpy(encode(table, description))
-    if is_frame:
-        return conform(
-            frame_numbers(rows, description.get("frame_columns")), description, source="the frame"
-        )
+        return torch.from_numpy(encode(frame_like(rows, description), description))
+    if is_frame(rows):
+        numbers = frame_numbers(rows, description.get("frame_columns"))
+        return conform(numbers, description, source="the frame")
     if isinstance(rows, np.ndarray | Tensor) and (kind == "image" or description.get("mask")):
         pixels = torch.as_tensor(rows).detach().cpu()
         if description.get("mask") or not pixels.is_floating_point():
             return conform(pixels.numpy(), description, source="the array")
     return as_inputs(rows)
+
+
+def batch_doubts(inputs: Inputs, description: Mapping[str, Any]) -> list[str]:
+    """What these inputs show as a whole, such as a column gone blank, that voids the guarantee."""
+    if description["kind"] != "table":
+        return []
+    from pacbayes.data.tables import encoder
+
+    return encoder.batch_doubts(inputs[:].numpy(), description)
 
 
 def _check_takes_images(path: Path, description: Mapping[str, Any]) -> None:

@@ -9,11 +9,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from pacbayes.certifier.networks import Factory
+from pacbayes.data.datasets import is_pair
+from pacbayes.data.tables.table import is_frame
 from pacbayes.data.text import as_texts
 from pacbayes.support.errors import PACBayesError, first_line, listing
 
@@ -23,7 +26,7 @@ LABEL_KEYS = ("label", "labels")
 
 def layout_of(rows: Any) -> Any:
     """The layout of the first training row, or None if it is neither a string nor a dict."""
-    if isinstance(rows, tuple) and len(rows) == 2:
+    if is_pair(rows):
         first = _row(rows[0], 0) if _count(rows[0]) else None
     else:
         first = _Packed(rows, None).pair(0)[0] if _count(rows) else None
@@ -34,7 +37,7 @@ def layout_of(rows: Any) -> Any:
 
 def packed(rows: Any, layout: Any) -> Any:
     """``(inputs, labels)`` or a Dataset, with a tensor in place of each row's input."""
-    if isinstance(rows, tuple) and len(rows) == 2:
+    if is_pair(rows):
         return packed_inputs(rows[0], layout), rows[1]
     return _Packed(rows, layout)
 
@@ -76,6 +79,8 @@ class Unpack(nn.Module):
             # Made-up rows hold fractions, and rounding them down would give an empty mask.
             part = part.round() if dtype != "float32" and part.is_floating_point() else part
             fields[key] = part.reshape(-1, *shape).to(getattr(torch, dtype))
+        if len(fields) == 1 and self.network.forward.__module__.startswith("torch."):
+            return self.network(*fields.values())  # torch's own layers take no dict.
         return self.network(**fields) if self.keywords else self.network(fields)
 
 
@@ -103,6 +108,8 @@ def _count(rows: Any) -> int:
         counts = set(map(_count, rows.values()))
         return counts.pop() if len(counts) == 1 else 0
     if isinstance(rows, DataLoader | IterableDataset) or getattr(rows, "ndim", 1) == 0:
+        return 0
+    if is_frame(rows) or hasattr(rows, "toarray"):
         return 0
     return len(rows) if hasattr(rows, "__len__") and hasattr(rows, "__getitem__") else 0
 
@@ -161,16 +168,15 @@ def numbered_pairs(train: Any, test: Any, unlabelled: Any) -> tuple[Any, Any, An
         described["layout"] = layout
         train, test = packed(train, layout), None if test is None else packed(test, layout)
         unlabelled = None if unlabelled is None else packed_inputs(unlabelled, layout)
-    if not _is_pair(train):
+    if not is_pair(train):
         return train, test, unlabelled, described
-    if hasattr(train[0], "columns"):
-        described["frame_columns"] = list(map(str, train[0].columns))
+    if is_frame(train[0]):
+        described["frame_columns"] = list(map(str, _as_pandas(train[0]).columns))
     if not isinstance(train[1], Tensor) and np.asarray(train[1]).dtype.kind in "OUS":
         described["classes"] = sorted(set(_names(train[1])))
 
     def plain(inputs: Any) -> Any:
-        is_frame = hasattr(inputs, "columns")
-        return frame_numbers(inputs, described.get("frame_columns")) if is_frame else inputs
+        return frame_numbers(inputs, described.get("frame_columns")) if is_frame(inputs) else inputs
 
     def numbered(inputs: Any, labels: Any) -> tuple[Any, Any]:
         if classes := described.get("classes"):
@@ -180,12 +186,13 @@ def numbered_pairs(train: Any, test: Any, unlabelled: Any) -> tuple[Any, Any, An
             labels = [numbers[name] for name in names]
         return plain(inputs), labels
 
-    test = numbered(*test) if _is_pair(test) else test
+    test = numbered(*test) if is_pair(test) else test
     return numbered(*train), test, plain(unlabelled), described
 
 
 def frame_numbers(frame: Any, columns: list[str] | None) -> np.ndarray:
     """A frame's values, in the order of the ``columns`` that training had, if it had any."""
+    frame = _as_pandas(frame)
     names = list(map(str, frame.columns))
     if columns and names != columns:
         if absent := [name for name in columns if names.count(name) != 1]:
@@ -201,8 +208,8 @@ def frame_numbers(frame: Any, columns: list[str] | None) -> np.ndarray:
         ) from error
 
 
-def _is_pair(rows: Any) -> bool:
-    return isinstance(rows, tuple) and len(rows) == 2 and hasattr(rows[0], "shape")
+def _as_pandas(frame: Any) -> Any:
+    return frame if hasattr(frame, "iloc") else pa.table(frame).to_pandas()
 
 
 def _names(labels: Any) -> list[str]:

@@ -123,6 +123,10 @@ def migrated_config(config: dict[str, Any]) -> dict[str, Any]:
     former: dict[str, Any] = {"data.duplicates": "natural"}
     if config["data"].get("kind") in ("table", "text", "image_folder", "arrays"):
         former["split_seed"] = "labels"
+    if config["data"].get("kind") in ("table", "text"):
+        former["data.reader_version"] = 1
+    if config.get("model", {}).get("kind") in ("hf", "timm"):
+        former["model.preprocessing"] = "basic"
     flat = dotted(config)
     return nested(flat | {key: value for key, value in former.items() if flat.get(key) is None})
 

@@ -32,7 +32,7 @@ from pacbayes.certifier.noise import Gaussians, Noise
 from pacbayes.certifier.predictors import Predictors
 from pacbayes.certifier.prior import Prior
 from pacbayes.certifier.rows import check_like, describe
-from pacbayes.data.inputs import encode_inputs
+from pacbayes.data.inputs import batch_doubts, encode_inputs
 from pacbayes.data.packing import unpacking
 from pacbayes.risks.base import NOT_FINITE, names_of
 from pacbayes.runs.export import export
@@ -179,6 +179,8 @@ class Result:
         predictors = self.predictors(device)
         rows = encode_inputs(inputs, self.inputs)
         check_like(rows, prior.example, "new")
+        for doubt in batch_doubts(rows, self.inputs) if not isinstance(inputs, Tensor) else ():
+            log.warning(f"{doubt} So no guarantee covers these predictions.")
         features = predictors.features(rows)
         prior.cut.forget_features()  # Or a server's memory would grow with every request.
         if not (outputs := predictors.outputs(name, features)).isfinite().all():

@@ -5,12 +5,12 @@ import pytest
 import torch
 
 import pacbayes as pb
-from pacbayes.certificate.split import seed_from_labels
-from pacbayes.certifier.rows import Rows
+from pacbayes.certifier.rows import inputs_digest
 from pacbayes.data import arrays as array_inputs
 from pacbayes.data.arrays import load_arrays
 from pacbayes.data.inputs import encode_inputs, read_inputs
 from pacbayes.support.errors import PACBayesError
+from tests.data.tables.encoded import encoded
 from tests.support import QUICK
 
 X = np.random.default_rng(0).normal(size=(30, 4))
@@ -25,7 +25,7 @@ def load(tmp_path):
             np.savez(tmp_path / "test.npz", **test)
         test_path = tmp_path / "test.npz" if test else None
         path = tmp_path / "train.npz"
-        return load_arrays(path=path, test_path=test_path, test_fraction=0, split_seed=0)
+        return load_arrays(path=path, test_path=test_path, test_fraction=0)
 
     return saved
 
@@ -92,7 +92,7 @@ def test_oversized_and_truncated_files_are_refused(load, tmp_path, monkeypatch):
     path = tmp_path / "train.npz"
     path.write_bytes(path.read_bytes()[:500])
     with pytest.raises(PACBayesError, match="damaged"):
-        load_arrays(path=path, split_seed=0)
+        load_arrays(path=path)
 
 
 def test_bytes_stay_bytes_until_a_batch_is_read(load):
@@ -103,7 +103,7 @@ def test_bytes_stay_bytes_until_a_batch_is_read(load):
     tracemalloc.stop()
     assert peak < 2.5 * images.nbytes
     floats = torch.tensor(images).permute(0, 3, 1, 2) / 255
-    assert task.train.digest() == Rows(floats, task.train.labels).digest()
+    assert inputs_digest(task.train.inputs) == inputs_digest(floats)
 
 
 MASKS = np.random.default_rng(0).integers(2, size=(30, 6, 6), dtype=np.uint8)
@@ -143,11 +143,11 @@ def test_pixels_of_an_unclear_scale_are_refused(load):
 def test_groups_and_labels_that_are_numbers(tmp_path):
     path, other = tmp_path / "train.npz", tmp_path / "test.npz"
     np.savez(path, x=X, y=X[:, 0], groups=np.arange(30) // 3)
-    task = load_arrays(path=path, split_seed=None, regression=True)
-    assert (task.classes, task.split_seed) == ((), seed_from_labels(X[:, 0]))
+    task = encoded(load_arrays(path=path, regression=True))
+    assert task.classes == ()
     assert torch.equal(task.train.labels.float(), task.train.inputs[:, 0])
     assert task.test.groups.unique(return_counts=True)[1].tolist() == [3, 3]
     for message, groups in {"share the subject.* '9'": {"groups": Y + 9.0}, "Only one": {}}.items():
         np.savez(other, x=X, y=X[:, 0], **groups)
         with pytest.raises(PACBayesError, match=message):
-            load_arrays(path=path, test_path=other, split_seed=None, regression=True)
+            load_arrays(path=path, test_path=other, regression=True)

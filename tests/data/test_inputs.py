@@ -7,8 +7,10 @@ import torch
 from PIL import Image
 
 from pacbayes.data.inputs import read_inputs
+from pacbayes.data.tables.encoder import read_like, texts_of
 from pacbayes.data.tables.load import load_table
 from pacbayes.support.errors import PACBayesError
+from tests.data.tables.encoded import encoded
 
 DIGITS = {"kind": "image", "shape": [1, 8, 8], "dtype": "float32", "white": 16}
 PIXELS = (np.arange(128, dtype=np.uint8) % 17).reshape(2, 8, 8)
@@ -19,7 +21,7 @@ def read_table(tmp_path):
     path = tmp_path / "table.csv"
     rows = (f"{'ab'[row % 2]},{row % 5}.5,{['red', 'blue'][row % 3 > 0]}\n" for row in range(40))
     path.write_text("class,size,colour\n" + "".join(rows))
-    task = load_table(path=path, label="class", split_seed=0, prior_fraction=lambda rows: 0.5)
+    task = encoded(load_table(path=path, label="class"))
 
     def read(content):
         path.write_text(content)
@@ -64,6 +66,19 @@ def test_pixels_are_scaled_and_shaped_as_in_training(tmp_path, array):
         inputs, names = read_inputs(tmp_path / name, DIGITS)
         assert torch.equal(inputs[:], torch.tensor(PIXELS)[: array.size // 64, None] / 16)
         assert names == ["0", "1"][: len(inputs)]
+
+
+def test_a_txt_file_is_a_text_a_line_unless_it_has_the_header(tmp_path):
+    dialect = {"header": True, "delimiter": ",", "sheet": None, "encoding": None}
+    description = {"kind": "text", "columns": ["text", "y"], "label": "y", "dialect": dialect}
+    description["inputs"] = [{"column": "text"}]
+    for content, texts in (
+        ('id\ttext\r\n1\tGood\r\n2\t"Bad.\nNever again"\r\n', ["Good", "Bad.\nNever again"]),
+        ('Good, really\n\n"Bad\n', ["Good, really", '"Bad']),
+    ):
+        (path := tmp_path / "new.txt").write_bytes(content.encode())
+        table = read_like(path, description, sheet=None, encoding=None, prefix="--")
+        assert texts_of(table, description) == texts
 
 
 def test_an_idx_file(tmp_path):

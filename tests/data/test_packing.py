@@ -1,11 +1,19 @@
 from types import SimpleNamespace
 
+import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
+from scipy import sparse
 from torch import nn
 
 import pacbayes as pb
+from pacbayes.data.datasets import as_rows
+from pacbayes.data.inputs import encode_inputs
+from pacbayes.data.packing import Unpack, numbered_pairs
 from tests.support import blobs, quick_fit
+
+ARRAY = {"kind": "array", "shape": [4], "dtype": "float32"}
 
 
 class Letters(nn.Linear):
@@ -64,6 +72,24 @@ def test_every_form_of_dict_rows_gives_one_certificate(make):
     expected = Keywords.forward(result.network().network.network, **columns).logits
     assert torch.allclose(result.outputs(columns), expected)
     assert torch.equal(result.outputs(rows), result.outputs(columns))
+
+
+def test_sparse_matrices_columns_of_vectors_and_arrow_are_rows_of_numbers():
+    x, y = (part.numpy() for part in blobs().tensors)
+    arrow = pa.table(dict(zip("abcd", x.T, strict=True)))
+    for rows in (sparse.csr_matrix(x), x.tolist(), pd.Series(list(x)), arrow):
+        train, _, _, described = numbered_pairs((rows, y.tolist()), None, None)
+        assert torch.equal(as_rows(train).inputs, torch.tensor(x))
+        assert torch.equal(encode_inputs(rows, ARRAY | described), torch.tensor(x))
+    with pytest.raises(pb.PACBayesError, match="sparse matrix is read as a dense one"):
+        as_rows((sparse.csr_matrix((200, 10**7)), y))
+    with pytest.raises(pb.PACBayesError, match="all of one shape"):
+        as_rows(([[1], [1, 2], [3]], y[:3]))
+
+
+def test_a_layer_of_torch_is_given_a_dicts_one_tensor():
+    layer, x = nn.Linear(4, 2), torch.randn(3, 4)
+    assert torch.equal(Unpack(layer, [["embedding", [4], "float32"]])(x), layer(x))
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ DAY_AND_TIME = "(?s)^(?P<day>.*?)(?P<time>[tT,\\s\u00a0\u202f]+\\d\\d?:\\d\\d.*)
 _MISSING = {"", "?", "na", "n/a", "nan", "nat", "null", "<na>", "\\n"}
 _SPREADSHEET_ERRORS = {"#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}
 _NO_QUANTITY = {"-", "--", "–", "—", ".", "none"}
+TRUTH = dict.fromkeys(("true", "yes", "t", "y"), 1) | dict.fromkeys(("false", "no", "f", "n"), 0)
 _INVISIBLE = dict.fromkeys(map(ord, "\0\x1a\u00ad\u200b\u200e\u200f\ufeff"))
 
 _PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
@@ -28,6 +29,7 @@ _DAY = re.compile(r"(\d{1,4}|[a-z]{3,9})[-/. ]+(\d\d?|[a-z]{3,9})[-/., ]+\d{1,4}
 _TIME = re.compile(
     r"[t, ]*(\d\d?):(\d\d)(?::(\d\d(?:\.\d+)?))? ?([ap]m)? ?(?:z|utc|([+-])(\d\d):?(\d\d)?)?"
 )
+_DURATION = re.compile(r"-?(\d+ days?(,? \+?[\d:.]+)?|\d+:\d\d:[\d.]+|P(-?\d+D|T)[\dTHMS.]*)")
 _EITHER_ORDER = re.compile(r"\d\d?([-/.])\d\d?\1(\d{4}|\d\d)", re.ASCII)
 _CLEAR_LAYOUTS = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d %b %y")
 
@@ -61,6 +63,15 @@ def lacks_quantity(cell: str) -> bool:
 def is_quantity(cell: str) -> bool:
     day, time = re.findall(DAY_AND_TIME, cell)[0]
     return not (math.isnan(read_number(cell)[0]) and math.isnan(read_day(day)[0] + read_time(time)))
+
+
+def meaning(cell: str) -> float | None:
+    """The number that a boolean, a number, a duration or an unambiguous date stands for."""
+    day, time = re.findall(DAY_AND_TIME, cell)[0]
+    day_first, month_first, _ = read_day(day)
+    moment = day_first + read_time(time) if day_first == month_first else math.nan
+    values = TRUTH.get(cell.lower(), math.nan), read_number(cell)[0], read_duration(cell), moment
+    return next(filter(math.isfinite, values), None)
 
 
 def value_key(cell: str) -> str:
@@ -111,6 +122,16 @@ def read_time(cell: str) -> float:
         hour = hour % 12 + 12 * (match[4] == "pm")
     zone = (60 * zone_hours + zone_minutes) * (-1 if match[5] == "-" else 1)
     return (60 * (60 * hour + minute - zone) + second) / 86400
+
+
+def read_duration(cell: str) -> float:
+    """The days in a duration, as pandas, Python or ISO 8601 write it, or up to a time of day."""
+    if _DURATION.fullmatch(cell):
+        from pandas import Timedelta
+
+        with suppress(ValueError, OverflowError):
+            return Timedelta(cell).total_seconds() / 86400
+    return read_time(cell) if cell[:1].isdigit() else math.nan
 
 
 def _reading(first: float, second: float) -> Reading:

@@ -19,23 +19,24 @@ from pyarrow import csv as arrow_csv
 
 from pacbayes.data.tables.table import Column, Table, check_size
 from pacbayes.support.errors import PACBayesError, first_line
-from pacbayes.support.files import read_file
 
 log = logging.getLogger(__name__)
 
 # The comma is last because ties go to the first: decimal commas can split rows evenly too.
 _DELIMITERS = "\t;|,"
+_ONE_WORD = re.compile(rb"[^\r\n\t;|,]{100,}")
 _OTHER_CODECS = ["cp1252", "utf_16_le", "utf_16_be"]
 
+csv.field_size_limit(2**31 - 1)
 
-def read_delimited(path: Path, encoding: str | None, *, option: str) -> Table:
-    """Every record of the file. The cells that a short record lacks are null."""
-    content = read_file(path)
-    check_size(path, cells=content.count(b"\n") + max(map(content.count, _DELIMITERS.encode())))
-    content = _utf8(path, content, encoding, option).replace(b"\0", b"")
+
+def read_delimited(path: Path, text: io.BytesIO, *, option: str) -> Table:
+    """Every record of the UTF-8 ``text``. The cells that a short record lacks are null."""
+    with text:  # Closed, so that its memory is freed before the columns are built.
+        content = text.getvalue().replace(b"\0", b"")
     controls = len(re.findall(rb"[\x01-\x08\x0e-\x19]", start := content[:2000]))
     # Binary data decodes as UTF-16, but to one endless word.
-    if controls > len(start) / 100 or re.fullmatch(rb"[^\r\n\t;|,]{100,}", start):
+    if controls > len(start) / 100 or (_ONE_WORD.fullmatch(start) and not start.isascii()):
         raise _not_text(path, option)
     if declared := re.match(rb'(?i)"?sep=(.)"? *(?=[\r\n])', content):
         content = content[declared.end() :]
@@ -65,10 +66,6 @@ def read_delimited(path: Path, encoding: str | None, *, option: str) -> Table:
     return Table(path.name, columns, numbers[order], delimiter=delimiter)
 
 
-def read_lines(path: Path, encoding: str | None, *, option: str) -> list[str]:
-    return [line.decode() for line in _utf8(path, read_file(path), encoding, option).splitlines()]
-
-
 def _quotes_are_text(content: bytes) -> bool:
     """Whether every line has as many tabs, and some cell opens a quote that does not enclose it."""
     stray = re.search(rb'(?<![^\t\r\n])"(?!(?:[^"\r\n]|"")*" *(?:[\t\r\n]|\Z))', content)
@@ -79,7 +76,9 @@ def _quoted(cell: re.Match[bytes]) -> bytes:
     return b'"' + cell[0].replace(b'"', b'""') + b'"'
 
 
-def _utf8(path: Path, content: bytes, encoding: str | None, option: str) -> bytes:
+def as_utf8(path: Path, content: bytes, encoding: str | None, option: str) -> bytes:
+    cells = content.count(b"\n") + max(map(content.count, _DELIMITERS.encode()))
+    check_size(path, size=len(content), cells=cells)
     try:
         others = [codecs.lookup(encoding).name] if encoding else _OTHER_CODECS
     except LookupError as error:
@@ -91,9 +90,10 @@ def _utf8(path: Path, content: bytes, encoding: str | None, option: str) -> byte
     matches = from_bytes(content, cp_isolation=allowed, threshold=inf, preemptive_behaviour=False)
     if not matches:
         raise _not_text(path, option)
-    # Multi-byte UTF-8 is never valid by chance.
-    match = max(matches, key=lambda match: match.encoding == "utf_8" and match.multi_byte_usage > 0)
-    if match.encoding == "cp1252" and not encoding:
+    # Text is not valid UTF-8 by chance, but for UTF-16, which has a NUL in its first characters.
+    valid = [m for m in matches if "utf_8" in m.could_be_from_charset and 0 not in content[:20]]
+    match = (valid or matches)[0]
+    if match.encoding == "cp1252" and not (encoding or valid):
         log.warning(
             f"{path.name} is not UTF-8 and was read as Windows-1252. If that is wrong, set "
             f"{option}."
@@ -103,8 +103,8 @@ def _utf8(path: Path, content: bytes, encoding: str | None, option: str) -> byte
 
 def _not_text(path: Path, option: str) -> PACBayesError:
     return PACBayesError(
-        f"{path} is not text in the expected encoding, xlsx or Parquet. Set {option}, unpack it if "
-        "it is compressed, or save it as UTF-8 CSV or xlsx, without a password."
+        f"{path} is not text in the expected encoding, xlsx or Parquet. Set {option}, or save it "
+        "as UTF-8 CSV or xlsx, without a password."
     )
 
 

@@ -6,6 +6,7 @@ the file refused, where they show that the description's notation is not theirs.
 
 import difflib
 import logging
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import groupby
@@ -17,12 +18,14 @@ import numpy as np
 from pacbayes.data.tables.cells import (
     FIRST_YEAR,
     is_missing,
+    is_quantity,
     lacks_quantity,
+    meaning,
     name_key,
     value_key,
 )
-from pacbayes.data.tables.files import read_table
-from pacbayes.data.tables.quantities import NOTATIONS, NotationCheck, Quantities
+from pacbayes.data.tables.files import read_frame, read_lines, read_table
+from pacbayes.data.tables.quantities import DURATION, LIMIT, NOTATIONS, NotationCheck, read_input
 from pacbayes.data.tables.table import Column, Table
 from pacbayes.data.text import tokenize
 from pacbayes.support.errors import PACBayesError, listing
@@ -32,7 +35,16 @@ log = logging.getLogger(__name__)
 Input = dict[str, Any]
 """One entry of a description's ``inputs``: ``column``, ``kind``, and what that kind needs."""
 
+MIN_BATCH = 10
+"""Fewer rows than this say nothing about the source that they came from."""
+
+_BARE = r"^[-+\d.,eE\s]*$"
 _SHORT_YEAR = r"^\s*\d\d?[-/. ]+(\d\d?|[A-Za-z]{3})[-/. ]+\d\d(\D|$)"
+
+
+def stored_dialect(description: Mapping[str, Any]) -> dict[str, Any]:
+    """How the run's tables are read. A run that names no version has the first."""
+    return {"version": 1} | description["dialect"]
 
 
 def read_like(
@@ -44,7 +56,12 @@ def read_like(
     prefix: str,
 ) -> Table:
     """Another file with the described columns. It may have its own sheet and encoding."""
-    dialect, names = description["dialect"], description["columns"]
+    dialect, names = stored_dialect(description), description["columns"]
+    plain = [str(name).lower().endswith(".txt") for name in (path, description.get("file"))]
+    if description.get("kind") == "text" and plain == [True, False]:
+        column = description["inputs"][0]["column"]
+        if lines := read_lines(Path(path), column, encoding, option=f"{prefix}encoding"):
+            return lines
     table = read_table(
         path,
         sheet=sheet or dialect["sheet"],
@@ -54,48 +71,87 @@ def read_like(
         header=None if dialect["header"] else False,
         expected=names,
         min_width=len(names),
+        version=dialect["version"],
     )
     if table.sheet and dialect["sheet"] and not sheet:
         log.warning(
             f"Read sheet {table.sheet!r} of {table.source}, as in training. {prefix}sheet can name "
             "another."
         )
-    return named_like(table, description)
+    if not table.has_header and table.columns[-1].blank().all():
+        table = _without_trailing_delimiter(table, description)
+    return _named_like(table, description)
 
 
-def named_like(table: Table, description: Mapping[str, Any]) -> Table:
+def frame_like(rows: Any, description: Mapping[str, Any]) -> Table:
+    """A frame with the described columns, matched by name, or an array, matched by position."""
+    table = read_frame(rows, version=stored_dialect(description)["version"])
+    return _named_like(table, description)
+
+
+def _named_like(table: Table, description: Mapping[str, Any]) -> Table:
     """The table, with the training file's names if either of the two has none."""
     names, named = description["columns"], description["dialect"]["header"]
-    if table.has_header and named:
+    numbered = all(map(str.isdecimal, table.names))  # As pandas names columns by default.
+    if table.has_header and named and (not numbered or set(names) & set(table.names)):
         return table
-    unlabelled = [name for name in names if name != description["label"]]
+    if not (layout := _layouts(description).get(len(table.names))):
+        raise PACBayesError(
+            f"Without names on both sides, columns are matched by position, and {table.source} has "
+            f"{len(table.names)} columns. Give the training file's {len(names)}, or "
+            f"{len(names) - 1} without the label, in the same order."
+        )
+    if named and layout != table.names:
+        log.warning(f"Columns were matched by position, as {table.source} has no header.")
+    order = np.argsort(list(map(int, table.names))) if numbered else range(len(layout))
+    return replace(table, names=layout, columns=[table.columns[at] for at in order])
+
+
+def _layouts(description: Mapping[str, Any]) -> dict[int, list[str]]:
+    """The columns that rows without a header may have, by their number."""
+    unlabelled = [name for name in description["columns"] if name != description["label"]]
     ungrouped = [name for name in unlabelled if name != description.get("group")]
-    for candidate in (names, unlabelled, ungrouped):
-        if len(candidate) == len(table.names):
-            if named and candidate != table.names:
-                log.warning(f"Columns were matched by position, as {table.source} has no header.")
-            return replace(table, names=candidate)
-    raise PACBayesError(
-        f"Without names on both sides, columns are matched by position, and {table.source} has "
-        f"{len(table.names)} columns. Give the training file's {len(names)}, or {len(unlabelled)} "
-        "without the label, in the same order."
-    )
+    return {len(names): names for names in (ungrouped, unlabelled, description["columns"])}
+
+
+def _without_trailing_delimiter(table: Table, description: Mapping[str, Any]) -> Table:
+    """An empty last column may be no column, in rows that leave out the label."""
+    full, short = (_layouts(description).get(len(table.names) - less) for less in (0, 1))
+    if not full or not short or full[:-1] == short:
+        return table
+    [extra] = set(full) - set(short)
+    column, classes = table.columns[full.index(extra)], description.get("classes")
+    keys = {"", *map(value_key, classes or ())}
+    fits = column.map(lambda cell: value_key(cell) in keys or (not classes and is_quantity(cell)))
+    if extra != description["label"] or fits.all():
+        raise PACBayesError(
+            f"{table.source} has no header, and every row ends in an empty cell. Either that is "
+            f"a missing {full[-1]!r}, or the rows leave out {extra!r}. Add a header."
+        )
+    return replace(table, names=table.names[:-1], columns=table.columns[:-1])
 
 
 def encode(
-    table: Table, description: Mapping[str, Any], *, fitted_here: bool = False
+    table: Table,
+    description: Mapping[str, Any],
+    *,
+    fitted_here: bool = False,
+    notation: Mapping[str, Any] | None = None,
 ) -> np.ndarray:
-    """The N×K inputs. ``fitted_here`` marks the training file, whose notation is the stored one."""
+    """The N×K inputs. ``fitted_here`` marks the training file, whose notation is the stored one.
+
+    ``notation`` may give this table its own ``decimal`` or ``day_first``.
+    """
     if description["kind"] == "text":
         return tokenize(texts_of(table, description), description)[0]
-    inputs, dialect = description["inputs"], description["dialect"]
+    inputs, dialect = description["inputs"], stored_dialect(description)
     positions = _positions(table, description)
     encoded = np.empty((len(table), len(inputs)), np.float32)
-    check = None if fitted_here else NotationCheck(table, dialect["delimiter"])
+    check = None if fitted_here else NotationCheck(table, dialect["delimiter"], notation or ())
     for name, group in groupby(enumerate(inputs), key=lambda item: item[1]["column"]):
         at, entries = positions[name], dict(group)
-        # Format 1 stores one notation for the whole file, in its dialect.
-        first = dialect | next(iter(entries.values()))
+        # Some runs store one notation for the whole file, in its dialect.
+        first = {**dialect, **next(iter(entries.values())), **(notation or {})}
         if first["kind"] == "category":
             encoded[:, min(entries)] = _codes(table, at, first)
             continue
@@ -120,16 +176,33 @@ def texts_of(table: Table, description: Mapping[str, Any]) -> list[str]:
     return [distinct[code] for code in column.codes.tolist()]
 
 
-def _quantities(table: Table, at: int, entry: Input, check: NotationCheck | None) -> np.ndarray:
-    kind = entry.get("of") or entry["kind"]
-    unit, year = entry.get("unit", ""), entry.get("first_year")
-    quantities = Quantities.of(table.columns[at], kind, unit=unit, first_year=year)
-    stored = entry[NOTATIONS[kind][0]]
-    values = quantities.settled(stored, table, at)
-    if check:
-        check.add(quantities, stored, at)
-    _report_readings(table, at, entry, values)
-    return values
+def batch_doubts(encoded: np.ndarray, description: Mapping[str, Any]) -> list[str]:
+    """A sentence for each column that shows that these rows are not like the training rows."""
+    count, doubts = len(encoded), {}
+    for entry, inputs in zip(description["inputs"], encoded.T, strict=True):
+        varied = entry.get("values") or entry.get("quantiles")
+        # Squared, since a column that was often blank varies more by batch.
+        least = 0.8 * entry.get("usual", 0.25 if varied else 0) ** 2 * count
+        margin = 3 * math.sqrt(least * (1 - least / count))
+        if least and (usual := is_usual(inputs, entry).sum()) < least - margin:
+            doubts[entry["column"]] = (
+                f"In {count - usual:,} of {count:,} rows, column {entry['column']!r} is blank or "
+                "unlike its training values, which is far more often than in training."
+            )
+    return list(doubts.values()) if count >= MIN_BATCH else []
+
+
+def is_usual(inputs: np.ndarray, entry: Input) -> np.ndarray:
+    """Which inputs are neither what a missing cell gives, nor numbers far from the prior rows'."""
+    if entry["kind"] == "category":
+        return inputs > 0
+    filled = inputs != np.float32(entry["median"])
+    return filled if entry["kind"] == "date" else filled & ~_is_far(inputs, entry)
+
+
+def _is_far(inputs: np.ndarray, entry: Input) -> np.ndarray:
+    squashed = np.arcsinh((inputs.astype(np.float64) - entry["median"]) / entry["spread"])
+    return abs(squashed - entry["mean"]) > 3 * entry["std"]
 
 
 def _positions(table: Table, description: Mapping[str, Any]) -> dict[str, int]:
@@ -155,6 +228,11 @@ def _codes(table: Table, at: int, entry: Input) -> np.ndarray:
         return 0 if is_missing(cell) else known.get(key, -1)
 
     codes = table.columns[at].map(code, np.int32)
+    if (new := codes < 0).any() and entry["version"] > 1 and not entry.get("exact"):
+        meant = {meaning(value): code for value, code in known.items()}
+        meant.pop(None, None)
+        if len(meant) > 1:  # One such value among words is a word too, as "f" is beside "m".
+            codes[new] = table.columns[at].take(new).map(lambda c: meant.get(meaning(c), -1), int)
     unseen = np.flatnonzero(codes < 0)
     # A few rare values are to be expected. Many suggest another coding.
     if len(unseen) > len(table) / 10:
@@ -178,25 +256,30 @@ def _vectors(table: Table, at: int, length: int) -> np.ndarray:
     return np.full((len(table), length), np.nan)
 
 
-def _report_readings(table: Table, at: int, entry: Input, values: np.ndarray) -> None:
-    """Tell of the cells whose reading may not be what their writer meant."""
-    column, kind, read = table.columns[at], entry.get("of", entry["kind"]), ~np.isnan(values)
-    misfits = np.flatnonzero(~read)[~column.take(~read).map(lacks_quantity)]
-    if len(misfits):
-        first = f"{table.cell(misfits[0], at)} is not a {kind}"
-        if not read.any():
-            raise PACBayesError(f"{first}, and nor is any other cell there. Correct the column.")
-        log.warning(f"{first}. Such cells ({len(misfits)} in this column) count as missing.")
+def _quantities(table: Table, at: int, entry: Input, check: NotationCheck | None) -> np.ndarray:
+    """Each row's number or date. Only new rows have a ``check``."""
+    column, kind = table.columns[at], entry.get("of") or entry["kind"]
+    quantities, stored = read_input(column, kind, entry), entry[NOTATIONS[kind][0]]
+    values = quantities.settled(stored, table, at)
+    if check:
+        check.add(quantities, stored, at)
     if "percent" in entry:
-        odd = np.flatnonzero(read & (values != 0) & (column.matches("%") != entry["percent"]))
-        if len(odd):
-            log.warning(
-                f"{table.cell(odd[0], at)} is read as {100 * values[odd[0]]:g}%, and the prior "
-                f"rows write that column {'with' if entry['percent'] else 'without'} a % sign. If "
-                f"that is not what such cells ({len(odd)} in this column) mean, write them alike."
-            )
+        _check_units(table, at, entry, values)
+    if len(misfits := stray_rows(column, values)):
+        unit = "%" if entry.get("percent") else entry.get("currency") or entry.get("unit")
+        wanted = "duration" if unit == DURATION else f"number in {unit}" if unit else kind
+        fault = f"{table.cell(misfits[0], at)} is not a {wanted} like those in training"
+        # Version 1 does not say whether the prior rows had such cells.
+        if check and not entry.get("strays", np.isfinite(values).any()):
+            raise PACBayesError(f"{fault}. Write it as they were, or leave it empty if unknown.")
+        log.warning(f"{fault}. Such cells ({len(misfits)} in this column) count as missing.")
+    if len(limits := np.flatnonzero(column.matches(LIMIT) & ~np.isnan(values))):
+        log.warning(
+            f"{table.cell(limits[0], at)} is read as its limit, {values[limits[0]]:g}, and so are "
+            f"other such cells ({len(limits)} in this column)."
+        )
     if kind == "date" and not entry.get("first_year"):
-        short = np.flatnonzero(read & column.matches(_SHORT_YEAR))
+        short = np.flatnonzero(~np.isnan(values) & column.matches(_SHORT_YEAR))
         if len(short):
             row = short[values[short].argmax()]
             log.warning(
@@ -204,3 +287,31 @@ def _report_readings(table: Table, at: int, entry: Input, values: np.ndarray) ->
                 f"two digits stand for a year from {FIRST_YEAR} to {FIRST_YEAR + 99}. Write four, "
                 "or train with data.first_year set to the earliest year that they can mean."
             )
+    return values
+
+
+def stray_rows(column: Column, values: np.ndarray) -> np.ndarray:
+    """The rows whose cell gave no value, and is not a way of writing a missing one."""
+    unread = np.flatnonzero(np.isnan(values))
+    return unread[~column.take(unread).map(lacks_quantity)]
+
+
+def _check_units(table: Table, at: int, entry: Input, values: np.ndarray) -> None:
+    """A spreadsheet stores 12% as 0.12 and 36 hours as 1.5, but people also write 12 and 36.
+
+    So where a unit comes or goes, an implausible value is made NaN, and the others get a notice.
+    """
+    column, days = table.columns[at], entry.get("unit") == DURATION
+    marked = days or entry["percent"]
+    odd = column.holds_numbers | column.matches(_BARE) if marked else column.matches("%")
+    odd &= abs(values) > 0
+    if odd.any() and entry["version"] > 1 and "spread" in entry:
+        large = abs(entry["median"]) + entry["spread"] > 1
+        values[odd & (_is_far(values - entry["offset"], entry) if marked else large)] = np.nan
+    if len(rows := np.flatnonzero(odd & ~np.isnan(values))):
+        value = f"{values[rows[0]]:g} days" if days else f"{100 * values[rows[0]]:g}%"
+        log.warning(
+            f"{table.cell(rows[0], at)} is read as {value}, and the prior rows write that column "
+            f"{'with' if marked else 'without'} a unit. If that is not what such cells "
+            f"({len(rows)} in this column) mean, write them alike."
+        )

@@ -9,13 +9,13 @@ from typing import Any
 from pacbayes.certificate.split import Encoder, Sample, Task
 from pacbayes.data.labels import encode_groups, first_rows
 from pacbayes.data.tables.cells import as_written, clean, name_key
-from pacbayes.data.tables.encoder import encode, read_like, texts_of
+from pacbayes.data.tables.encoder import encode, read_like, stored_dialect, texts_of
 from pacbayes.data.tables.files import read_frame, read_table
 from pacbayes.data.tables.fitting import KINDS, fit_inputs
 from pacbayes.data.tables.header import without_extra_rows
 from pacbayes.data.tables.quantities import NotationCheck
 from pacbayes.data.tables.subjects import repeated_subjects
-from pacbayes.data.tables.table import Table
+from pacbayes.data.tables.table import VERSION, Table
 from pacbayes.data.tables.targets import (
     class_labels,
     label_notation,
@@ -72,6 +72,7 @@ def load_table(
     test_path: str | Path | None = None,
     test_sheet: str | None = None,
     test_encoding: str | None = None,
+    reader_version: int = VERSION,
     regression: bool = False,
     stored: Mapping[str, Any] | None = None,
     model: Mapping[str, Any] | None = None,
@@ -85,9 +86,9 @@ def load_table(
         options["test_fraction"] = 0
     settings = (TextOptions if "text" in options else TableOptions)(**options)
     expected = [label] if isinstance(label, str) else []
-    table = read_table(
-        path, sheet=sheet, encoding=encoding, prefix="data.", header=header, expected=expected
-    )
+    how: dict[str, Any] = {"sheet": sheet, "encoding": encoding, "header": header}
+    version = stored_dialect(stored)["version"] if stored else reader_version
+    table = read_table(path, **how, prefix="data.", expected=expected, version=version)
     task = _task(table, label, settings, regression, stored, model)
     dialect = task.description["dialect"] | {"sheet": sheet, "encoding": encoding}
     if stored is None:
@@ -163,7 +164,7 @@ def _task(
         groups = encode_groups(table.columns[group], place=partial(table.place, column=group))
         description["group"] = table.names[group]
 
-    dialect = {"header": table.has_header, "delimiter": table.delimiter}
+    dialect = {"header": table.has_header, "delimiter": table.delimiter, "version": table.version}
     description["dialect"] = dialect | {"sheet": None, "encoding": None}
     task = Task(
         train=Sample(table, labels, groups),
@@ -195,11 +196,10 @@ def _task(
                 "A table's scaling and vocabularies are learnt from prior rows, and there are "
                 "none. Set prior.fraction above 0."
             )
-        declared = {"decimal": decimal, "day_first": options.day_first}
+        declared: dict[str, Any] = {"decimal": decimal, "day_first": options.day_first}
         features = _features(table, options, besides={target, group})
-        inputs, left_out = fit_inputs(
-            prior, features, declared | {"first_year": options.first_year}, file_rows=len(whole)
-        )
+        declared["first_year"] = options.first_year
+        inputs, left_out = fit_inputs(prior, features, declared, file_rows=len(whole), group=group)
         row = {"kind": "table", "shape": [len(inputs)], "dtype": "float32"}
         return row | {"inputs": inputs, "left_out": left_out}
 

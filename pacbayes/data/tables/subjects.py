@@ -5,7 +5,6 @@ from collections.abc import Iterable
 
 from pacbayes.certificate.record import Caveat
 from pacbayes.data.tables.cells import clean, is_missing
-from pacbayes.data.tables.fitting import MAX_CATEGORIES
 from pacbayes.data.tables.table import Table
 
 _SUBJECT_NAME = re.compile(
@@ -25,7 +24,7 @@ def repeated_subjects(table: Table, columns: Iterable[int]) -> list[Caveat]:
         name, column = clean(table.names[at]), table.columns[at]
         if not 10 <= len(column.values) <= 0.9 * len(column):
             continue
-        many = _ID_NAME.search(name) and len(column.values) > MAX_CATEGORIES
+        many = _ID_NAME.search(name) and len(column.values) > 100
         if _SUBJECT_NAME.fullmatch(name) or many or _blocks_share_a_trait(head, at):
             named = column.take(~column.map(is_missing))
             if len(named.values) <= 0.9 * len(named):

@@ -2,7 +2,7 @@
 
 import difflib
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,6 +18,15 @@ from pacbayes.support.errors import PACBayesError, first_line, listing
 MAX_BYTES = 2_000_000_000
 MAX_CELLS = 100_000_000
 LARGEST = 1e37  # The difference of two such inputs is still finite in float32.
+
+VERSION = 2
+"""Of the rules for reading cells and fitting an encoder. A run keeps those that it began with."""
+
+
+def is_frame(rows: Any) -> bool:
+    """Whether ``rows`` has named columns. A Series offers Arrow too, but is indexed by row."""
+    is_stream = hasattr(rows, "__arrow_c_stream__") and not hasattr(rows, "__getitem__")
+    return is_stream or hasattr(rows, "columns")
 
 
 def check_file(path: Path, kind: str) -> None:
@@ -69,6 +78,10 @@ class Column:
         value = self.values[int(self.codes[row])].as_py()
         return "" if value is None else as_written(str(value))
 
+    @property
+    def holds_numbers(self) -> bool:
+        return pa.types.is_integer(self.values.type) or self.values.type == pa.float64()
+
     def take(self, rows: np.ndarray | slice) -> "Column":
         """Those rows, and no trace of the values of others."""
         codes = self.codes[rows]
@@ -82,9 +95,17 @@ class Column:
             for value in self.values[start : start + 2**16].to_pylist():
                 yield "" if value is None else str(value)
 
-    def map(self, read: Callable[[str], Any], dtype: Any = bool) -> np.ndarray:
+    def map(
+        self,
+        read: Callable[[str], Any],
+        dtype: Any = bool,
+        *,
+        spelling: Callable[[str], str] = clean,
+    ) -> np.ndarray:
         """``read`` of each row's cleaned text."""
-        return np.fromiter(map(read, map(clean, self.texts())), dtype, len(self.values))[self.codes]
+        return np.fromiter(map(read, map(spelling, self.texts())), dtype, len(self.values))[
+            self.codes
+        ]
 
     def matches(self, pattern: str) -> np.ndarray:
         """Which rows hold text in which the regular expression is found."""
@@ -126,6 +147,7 @@ class Table:
     """Columns, with the numbers that a spreadsheet would show beside their rows.
 
     ``names`` is empty until a header has been looked for. ``sheet`` is set if there were several.
+    ``categorical`` names the columns whose type says that they hold categories.
     """
 
     source: str
@@ -135,6 +157,8 @@ class Table:
     has_header: bool = True
     delimiter: str | None = None
     sheet: str | None = None
+    categorical: Collection[str] = ()
+    version: int = VERSION
 
     def __len__(self) -> int:
         return len(self.numbers)

@@ -4,14 +4,15 @@ import logging
 import re
 import warnings
 import zipfile
-from itertools import islice, zip_longest
+from collections.abc import Sequence
+from itertools import dropwhile, islice, zip_longest
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import openpyxl
 import pyarrow as pa
-from openpyxl.utils import range_boundaries
+from openpyxl.utils import coordinate_to_tuple, range_boundaries
 
 from pacbayes.data.tables.cells import clean, stored_text
 from pacbayes.data.tables.table import Column, Table, check_size, parsing
@@ -22,11 +23,13 @@ log = logging.getLogger(__name__)
 # openpyxl reports neither of these unless it holds every cell in memory, twice over.
 _MERGED = re.compile(rb'<(?:\w+:)?mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
 _UNCALCULATED = re.compile(
-    rb'<c r="(\w+)"(?![^>]*t="str")[^>]*><f\b[^>]*(?:/>|>[^<]*</f>)(?:<v ?/>|<v></v>)?</c>'
+    rb'<c r="(\w+)"(?![^>]*t="str")[^>]*><f\b[^>]*(?:/>|>[^<]*</f>)(?:<v ?/>|<v>(0?)</v>)?</c>'
 )
 
 
-def read_workbook(path: Path, sheet: str | None, *, option: str) -> tuple[Table, Table]:
+def read_workbook(
+    path: Path, sheet: str | None, *, option: str, version: int
+) -> tuple[Table, Table]:
     """The sheet as it is stored, and with each merged cell's value in all the cells it covers."""
     # openpyxl warns about styles and extensions, which do not affect the values.
     with parsing(path, "an xlsx workbook"), path.open("rb") as file, warnings.catch_warnings():
@@ -36,15 +39,24 @@ def read_workbook(path: Path, sheet: str | None, *, option: str) -> tuple[Table,
         book = openpyxl.load_workbook(file, read_only=True, data_only=True)
         page = _choose_sheet(path, book.worksheets, sheet, option)
         page.reset_dimensions()  # Some writers store wrong ones, which would cut rows off.
-        rows, xml = list(page.values), archive.read(page._worksheet_path)
-    if formulas := _UNCALCULATED.findall(xml):
+        rows = _trimmed(list(map(_trimmed, page.values)), empty=())
+        xml = archive.read(page._worksheet_path)
+        # A writer that cannot calculate may store 0, and then asks the spreadsheet to recalculate.
+        books = [name for name in archive.namelist() if name.endswith("workbook.xml")]
+        stale = version > 1 and any(b'fullCalcOnLoad="1"' in archive.read(name) for name in books)
+    formulas = [cell.decode() for cell, zero in _UNCALCULATED.findall(xml) if stale or not zero]
+    if formulas:
         log.warning(
-            f"{len(formulas)} formula(s) in {path.name}, first in {formulas[0].decode()}, were "
+            f"{len(formulas)} formula(s) in {path.name}, first in {formulas[0]}, were "
             "never calculated and count as missing. Open it in a spreadsheet program and save it."
         )
     check_size(path, cells=len(rows) * max(map(len, rows), default=0))
     values = np.array(list(zip_longest(*rows)), object, ndmin=2).T
     stored = np.vectorize(stored_text, otypes=[object])(values)
+    for row, column in map(coordinate_to_tuple, formulas):
+        stored[row - 1 : row, column - 1 : column] = ""
+    if version > 1:
+        stored = np.vectorize(str.replace, otypes=[object])(stored, "_x000D_", "\r")
     merged = stored.copy()
     for area in _MERGED.findall(xml):
         left, top, right, bottom = range_boundaries(area.decode())
@@ -58,6 +70,11 @@ def read_workbook(path: Path, sheet: str | None, *, option: str) -> tuple[Table,
         return Table(path.name, columns, np.arange(1, len(cells) + 1), sheet=title)
 
     return table(stored), table(merged)
+
+
+def _trimmed(cells: Sequence[Any], empty: object = None) -> Sequence[Any]:
+    """Without the cells at the end that have a style but no value, which may be thousands."""
+    return tuple(dropwhile(lambda cell: cell == empty, reversed(cells)))[::-1]
 
 
 def _choose_sheet(path: Path, pages: list[Any], sheet: str | None, option: str) -> Any:

@@ -1,7 +1,8 @@
 import pytest
 
 from pacbayes.data.inputs import read_inputs
-from pacbayes.data.tables.load import load_table
+from pacbayes.data.tables.load import load_frame, load_table
+from tests.data.tables.encoded import encoded
 
 
 @pytest.fixture
@@ -20,10 +21,14 @@ def train(save):
 
     def load(content, **options):
         path = save(content, "train.csv") if isinstance(content, str | bytes) else content
-        defaults = {"label": "y", "split_seed": 0, "test_fraction": 0}
-        return load_table(path=path, prior_fraction=lambda rows: 0.5, **defaults | options)
+        return encoded(load_table(path=path, **{"label": "y", "test_fraction": 0} | options))
 
     return load
+
+
+@pytest.fixture
+def train_frame():
+    return lambda frame, labels: encoded(load_frame(frame, labels, test_fraction=0))
 
 
 @pytest.fixture

@@ -95,12 +95,19 @@ def test_the_century_is_named_and_can_be_set(train, read, caplog):
     assert not caplog.text
 
 
-@pytest.mark.parametrize(("sign", "new", "meaning"), [("%", "12", "1200%"), ("", "12%", "12%")])
-def test_a_percent_sign_that_comes_or_goes_gets_a_notice(train, read, caplog, sign, new, meaning):
-    task = train(table(rate=lambda row: f"{row % 40}{sign}"))
+@pytest.mark.parametrize(
+    ("form", "new", "implausible"),
+    [("{}%", "0.12", "12"), ("0.{:02}", "12%", None), ("{}", None, "12%")],
+)
+def test_a_percent_sign_that_comes_or_goes(train, read, caplog, form, new, implausible):
+    task = train(table(rate=lambda row: form.format(row % 40)))
     assert not caplog.text
-    read(task, f"rate,id\n{new},1\n")
-    assert f"'{new}' in row 2, column 'rate' of new.csv is read as {meaning}" in caplog.text
+    if new:
+        assert read(task, f"rate,id\n{new},1\n") == [[np.float32(0.12)]]
+        assert f"'{new}' in row 2, column 'rate' of new.csv is read as 12%" in caplog.text
+    if implausible:
+        with pytest.raises(PACBayesError, match=f"'{implausible}' in row 2, column 'rate'"):
+            read(task, f"rate,id\n{implausible},1\n")
 
 
 def test_each_file_has_its_own_encoding(train, read, save):

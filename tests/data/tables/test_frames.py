@@ -9,6 +9,7 @@ import pacbayes as pb
 from pacbayes.data.inputs import encode_inputs
 from pacbayes.data.tables.load import load_frame
 from pacbayes.support.errors import PACBayesError
+from tests.data.tables.encoded import encoded
 from tests.support import QUICK, blobs, quick_fit
 
 ROWS = 120
@@ -23,7 +24,6 @@ def mixed(seed=0):
             "single": random.normal(size=ROWS).astype(np.float32),
             7: pd.array(random.integers(9, size=ROWS), "Int64"),
             "town": pd.Categorical(random.choice(["Bern", "Zürich", "a, b"], ROWS)),
-            "grade": pd.Categorical(random.choice([1, 2, 3], ROWS)),
             "colour": random.choice(["red", "NA", "blue"], ROWS),
             "flag": pd.array(random.random(ROWS) < 0.5, "boolean"),
             "seen": moments,
@@ -40,7 +40,7 @@ def mixed(seed=0):
 
 
 def load(frame, labels, **options):
-    return load_frame(frame, labels, prior_fraction=lambda rows: 0.5, **options)
+    return encoded(load_frame(frame, labels, **options))
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -48,10 +48,10 @@ def test_a_frame_and_its_csv_are_one_task(train, seed):
     frame, labels = mixed(seed)
     task = load(frame, labels)
     content = frame.assign(y=labels.to_numpy()).to_csv(index=False)
-    twin = train(content, split_seed=None, test_fraction=0.2)
+    twin = train(content, test_fraction=0.2)
     assert task.description | {"file": "train.csv"} == twin.description
     assert (task.train.digest(), task.test.digest()) == (twin.train.digest(), twin.test.digest())
-    assert (task.classes, task.split_seed) == (twin.classes, twin.split_seed)
+    assert task.classes == twin.classes
     assert task.caveats == twin.caveats
     assert task.description["left_out"] == {"nothing": "empty"}
 
@@ -112,3 +112,18 @@ def test_any_other_run_takes_the_rows_of_a_frame_as_rows():
             assert torch.equal(result.predict(frame), result.predict(rows))
     with pytest.raises(PACBayesError, match="reads only numbers"):
         result.predict(frame.assign(a="red"))
+
+
+def test_predict_states_no_guarantee_for_a_column_gone_blank(cli):
+    x, y = blobs().tensors
+    days = pd.Timestamp("2024") + pd.to_timedelta(np.arange(200) * 7 % 200, "D")
+    frame = pd.DataFrame(x.numpy(), columns=list("abcd")).assign(day=days, y=y.numpy())
+    frame.to_csv("rows.csv", index=False)
+    frame.assign(a=None).to_csv("blank.csv", index=False)
+    frame.to_csv("local.csv", index=False, date_format="%d/%m/%Y")
+    cli("train", "data=table", "data.path=rows.csv", "data.label=y", *QUICK, "hydra.run.dir=run")
+    whole, blank = cli("predict", "run", "rows.csv"), cli("predict", "run", "blank.csv")
+    assert "%" in whole.stderr and "%" not in blank.stderr
+    assert "column 'a' is blank" in blank.stderr and "no guarantee" in blank.stderr
+    assert "--day-first" in cli("predict", "run", "local.csv").stderr
+    assert cli("predict", "run", "local.csv", "--day-first", "true").stdout == whole.stdout

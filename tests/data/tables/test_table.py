@@ -8,11 +8,11 @@ import pandas as pd
 import pytest
 import torch
 
-from pacbayes.certificate.split import holdout_indices, split_indices
 from pacbayes.data.inputs import read_inputs
 from pacbayes.data.tables import delimited, table
 from pacbayes.data.tables.load import load_table
 from pacbayes.support.errors import PACBayesError
+from tests.data.tables.encoded import encoded
 
 ROWS, QUOTE = 100, '"'
 HEADER = ["id", "mass", "town", "seen", "note", "sold"]
@@ -48,15 +48,8 @@ def day_first(cell):
     return "/".join(reversed(cell.split("-")))
 
 
-def load(path, **options):
-    defaults = {"label": "sold", "split_seed": 0, "prior_fraction": lambda rows: 0.5}
-    return load_table(path=path, **defaults | options)
-
-
-def prior_and_other_rows():
-    train, _ = holdout_indices(rows=ROWS, fraction=0.2, seed=0)
-    prior, _ = split_indices(rows=len(train), fraction=0.5, seed=0)
-    return prior, train[prior], np.setdiff1d(np.arange(ROWS), train[prior])
+def load(path, fraction=0.5, **options):
+    return encoded(load_table(path=path, **{"label": "sold"} | options), fraction=fraction)
 
 
 @pytest.fixture
@@ -90,20 +83,19 @@ def test_the_description_says_how_to_build_the_inputs(save):
 
 @pytest.mark.parametrize("junk", ["", "junk", "1e300", "12,5", "25/12/2024", "Bern"])
 def test_only_prior_rows_shape_the_encoding(save, clean, junk):
-    positions, _, others = prior_and_other_rows()
     rows = sample()
-    for row in others:
+    for row in np.setdiff1d(np.arange(ROWS), clean.prior):
         rows[row] = [junk] * 5 + ["yes"]
     task = load(save(text(rows), "clean.csv"))
     assert task.description == clean.description
-    assert task.train.take(positions).digest() == clean.train.take(positions).digest()
+    assert task.split.prior_digest == clean.split.prior_digest
     assert task.train.digest() != clean.train.digest()
     assert task.train.inputs.isfinite().all()
 
 
 def test_a_prior_row_does_shape_the_encoding(save, clean):
     rows = sample()
-    rows[prior_and_other_rows()[1][0]][1] = "99999"
+    rows[clean.prior[0]][1] = "99999"
     assert load(save(text(rows), "clean.csv")).description != clean.description
 
 
@@ -139,8 +131,7 @@ def test_a_file_as_people_save_it_gives_the_same_rows(save, clean, dialect):
     task = load(path)
     assert (task.train.digest(), task.test.digest()) == (clean.train.digest(), clean.test.digest())
     assert [name.lower() for name in task.classes] == ["no", "yes"]
-    train, _ = holdout_indices(rows=ROWS, fraction=0.2, seed=0)
-    assert torch.equal(read_inputs(path, task.description)[0][train], clean.train.inputs)
+    assert torch.equal(read_inputs(path, task.description)[0][clean.positions], clean.train.inputs)
 
 
 def test_workbooks_and_parquet_give_the_same_rows(tmp_path, clean):
@@ -205,7 +196,7 @@ REFUSALS = {
     "no prior row holds one": (text(), {"kinds": {"town": "date"}}),
     "Too few rows": (text(sample()[:4]), {}),
     "No column .* is left": (text(), {"drop": ["mass", "town", "seen"]}),
-    "prior.fraction above 0": (text(), {"prior_fraction": lambda rows: 0}),
+    "prior.fraction above 0": (text(), {"fraction": 0}),
     "is empty": ("\n \n", {}),
     "no rows of data": (text([]), {}),
     "Row 102 .* has 7 cells": (text() + "1,2,3,4,5,6,7\n", {}),
@@ -320,5 +311,5 @@ def test_categories_that_differ_in_case_can_be_kept_apart(save, caplog):
 def test_a_stray_quote_makes_a_tsvs_quotes_text(save, stray):
     cells = ["plain", stray, 'a 5" nail', '"whole"', 'last"']
     path = save("".join(f"{n % 2}\t{cell}\r\n" for n, cell in enumerate(cells * 2)))
-    column = delimited.read_delimited(path, None, option="").columns[1]
+    column = delimited.read_delimited(path, io.BytesIO(path.read_bytes()), option="").columns[1]
     assert [column.values[code].as_py() for code in column.codes] == cells * 2

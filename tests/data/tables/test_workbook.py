@@ -1,6 +1,8 @@
 import openpyxl
 import pytest
 
+from pacbayes.data.tables import table
+from pacbayes.data.tables.files import read_table
 from pacbayes.support.errors import PACBayesError
 from tests.support import QUICK
 
@@ -38,6 +40,29 @@ def test_formulas_without_a_value_get_a_notice(workbook, train, read, caplog):
     task = train(workbook(Data=sheet(60)))
     read(task, workbook(Data=[("v", "id"), (1, 1), ("=A2+1", 2)]))
     assert "1 formula(s) in book.xlsx, first in A3, were never calculated" in caplog.text
+
+
+def test_a_zero_that_stands_in_for_a_formula_is_missing(tmp_path, caplog):
+    with pytest.importorskip("xlsxwriter").Workbook(path := tmp_path / "book.xlsx") as book:
+        page = book.add_worksheet()
+        for at, row in enumerate([("v", "note"), (0, "a\r\nb"), ("=1+1", "c"), (3, "d")]):
+            page.write_row(at, 0, row)
+        page.write_formula(3, 0, "=1+2", None, 3)
+    options = {"sheet": None, "encoding": None, "prefix": "", "header": True}
+    values, notes = read_table(path, **options).columns
+    assert ([values[row] for row in range(3)], notes[0]) == (["0", "", "3"], "a\r\nb")
+    assert "1 formula(s) in book.xlsx, first in A3" in caplog.text
+    values, notes = read_table(path, **options, version=1).columns
+    assert (values[1], notes[0]) == ("0", "a_x000D_\nb")
+
+
+def test_a_style_far_from_the_table_adds_no_cells(workbook, train, monkeypatch):
+    book = openpyxl.load_workbook(path := workbook(Data=sheet(60)))
+    for cell in ("XFD1", "A9000"):
+        book.active[cell].fill = openpyxl.styles.PatternFill("solid", fgColor="FFFF00")
+    book.save(path)
+    monkeypatch.setattr(table, "MAX_CELLS", 200)
+    assert len(train(path).train) == 60
 
 
 def test_stored_numbers_are_never_in_doubt(workbook, train, read):
