@@ -5,6 +5,7 @@ from itertools import product
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -115,24 +116,39 @@ def test_a_job_exports_for_the_cpu(kind, tmp_path):
     torch.testing.assert_close(exported(x), run.outputs(x, "prior"))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["cuda", "mps"])
-@pytest.mark.parametrize(
-    "job",
-    [
-        ("data=table", "data.path=rows.csv", "data.label=y", "prior.epochs=1"),
-        ("data=arrays", "data.path=rows.npz", "model.width=16", "prior.epochs=1"),
-        ("data=arrays", "data.path=images.npz", "model=scattering", "prior=random"),
-    ],
-    ids=["table", "arrays", "scattering"],
-)
-def test_the_commands(job, kind, cli):
+COMMANDS = {
+    "table": "data=table data.path=rows.csv data.label=y prior.epochs=1",
+    "arrays": "data=arrays data.path=rows.npz model.width=16 prior.epochs=1",
+    "scattering": "data=arrays data.path=images.npz model=scattering prior=random",
+    "text": "data=text data.path=rows.csv data.text=words data.label=y model=hf model.name=bert "
+    "model.tune=lora prior.epochs=1",
+}
+
+
+def write_inputs(name):
     x, y = blobs(120).tensors
     np.savez("rows.npz", x=x, y=y)
     np.savez("images.npz", x=blobs(120, shape=(1, 16, 16)).tensors[0], y=y)
-    np.savetxt("rows.csv", np.c_[x, y], "%g", ",", header="a,b,c,d,y", comments="")
+    table = pd.DataFrame(x.numpy(), columns=list("abcd")).assign(y=y.numpy())
+    if name == "text":
+        transformers = pytest.importorskip("transformers")
+        words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"0123456789"]
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+        config = transformers.BertConfig(vocab_size=len(words), num_hidden_layers=1, **sizes)
+        transformers.BertModel(config).save_pretrained("bert")
+        transformers.BertTokenizer({w: at for at, w in enumerate(words)}).save_pretrained("bert")
+        table["words"] = [" ".join(str(7 * row)) for row in range(120)]
+    table.to_csv("rows.csv", index=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["cuda", "mps"])
+@pytest.mark.parametrize("name", COMMANDS)
+def test_the_commands(name, kind, cli):
+    write_inputs(name)
+    job = COMMANDS[name].split()
     brief = ("posterior.epochs=1", "certificate.trials=200", "hydra.run.dir=run")
-    with pretend_gpu(kind):
+    with pretend_gpu(kind) as gpu:
         for command in (
             ("train", *job, *brief, f"trainer.accelerator={kind}"),
             ("predict", "run", job[1].partition("=")[2], "--accelerator", kind),
@@ -140,6 +156,7 @@ def test_the_commands(job, kind, cli):
         ):
             done = cli(*command)
             assert done.returncode == 0, done.stderr
+    assert not gpu.unrepeatable
     assert Path("run/predictor.pt2").exists()
 
 

@@ -117,7 +117,7 @@ def privacy_charge(*, n: int, delta: float, epsilon: float) -> float:
     return nudge_up(n * epsilon**2 / 2 + epsilon * math.sqrt(n * math.log(4 / delta) / 2))
 
 
-def _pay_for_privacy(kl: float, n: int, delta: float, epsilon: float | None) -> tuple[float, float]:
+def _with_privacy(kl: float, n: int, delta: float, epsilon: float | None) -> tuple[float, float]:
     if epsilon is None:
         return kl, delta
     return kl + privacy_charge(n=n, delta=delta, epsilon=epsilon), delta / 2
@@ -133,10 +133,10 @@ def randomized_bound(
     Args:
         theorem: ``"kl"``, ``"mcallester"``, ``"quadratic"``, ``"lambda"``, or ``"catoni"``, which
             shares δ over a fixed grid of c.
-        epsilon: the ε of a differentially private prior, which is then paid for.
+        epsilon: the ε of a differentially private prior, whose cost is then added to KL.
     """
     _check(risk, kl, n, delta)
-    kl, delta = _pay_for_privacy(kl, n, delta, epsilon)
+    kl, delta = _with_privacy(kl, n, delta, epsilon)
     if theorem == "catoni":
         grid = catoni_grid(n)
         return min(catoni_bound(risk=risk, kl=kl, n=n, delta=delta / len(grid), c=c) for c in grid)
@@ -168,7 +168,7 @@ def disintegrated_bound(
         log_ratio: ln(dQ/dP) at h. It may be negative.
     """
     _check(risk, abs(log_ratio), n, delta)
-    nats, delta = _pay_for_privacy(log_ratio, n, delta, epsilon)
+    nats, delta = _with_privacy(log_ratio, n, delta, epsilon)
     if theorem == "catoni":
         grid = catoni_grid(n)
         complexity = max(0.0, nats + math.log(len(grid) / delta)) / n
