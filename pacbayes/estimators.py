@@ -13,7 +13,7 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_dat
 from torch import nn
 
 from pacbayes.api import fit
-from pacbayes.data.split import reading_of_repeats, split_for
+from pacbayes.data.split import reading_of_repeats, split_for, with_vectors
 from pacbayes.data.tables.cells import as_written, clean, is_missing, value_key
 from pacbayes.data.tables.files import read_frame
 from pacbayes.data.tables.load import load_frame
@@ -44,12 +44,14 @@ class _TableEstimator(BaseEstimator):
         random_state: int | None = 0,
         split_seed: int | None = None,
         duplicates: str | None = None,
+        time: Any = None,
+        subgroups: Any = None,
     ) -> None:
         self.network, self.risk, self.delta, self.data = network, risk, delta, data
         self.prior, self.posterior = prior, posterior
         self.priors_tried, self.runs_tried = priors_tried, runs_tried
         self.random_state, self.split_seed = random_state, split_seed
-        self.duplicates = duplicates
+        self.duplicates, self.time, self.subgroups = duplicates, time, subgroups
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -72,11 +74,13 @@ class _TableEstimator(BaseEstimator):
             other = "PACBayesRegressor" if risk.regression else "PACBayesClassifier"
             raise PACBayesError(f"risk={risk.name} belongs to {other}.")
         prior = prior_settings(self.prior)
-        options = {"test_fraction": 0, **options, **(self.data or {})}
+        named = None if isinstance(self.subgroups, Mapping) else self.subgroups
+        options |= {"test_fraction": 0, "time": self.time, "subgroups": named, **(self.data or {})}
         duplicates = reading_of_repeats(options.pop("duplicates", self.duplicates))
         rows = self._checked(X, reset=True)
         task = load_frame(rows, y, groups=groups, regression=risk.regression, **options)
         task.description["test_fraction"] = options["test_fraction"]  # For a recount.
+        task = with_vectors(task, None, self.subgroups)
         task = replace(task, seed=self.split_seed, duplicates=duplicates)
         split = split_for(task, prior, regression=risk.regression)
         model: dict[str, Any] = (
@@ -143,7 +147,8 @@ class PACBayesClassifier(ClassifierMixin, _TableEstimator):
         Args:
             X: a frame or an array. It may hold numbers, text, categories, dates and missing cells.
             y: the labels. A row whose label is ``None`` or NaN is left out, with a caveat.
-            groups: each row's subject. The claim then speaks of a new subject.
+            groups: each row's subject, or a column of ``X``. The claim is then about a new one.
+                By default it is the column that plainly names subjects, if any; ``False`` for none.
 
         Returns:
             This estimator.
@@ -203,12 +208,14 @@ class PACBayesRegressor(RegressorMixin, _TableEstimator):
         random_state: int | None = 0,
         split_seed: int | None = None,
         duplicates: str | None = None,
+        time: Any = None,
+        subgroups: Any = None,
     ) -> None:
         self.network, self.risk, self.delta, self.data = network, risk, delta, data
         self.prior, self.posterior, self.cap, self.tolerance = prior, posterior, cap, tolerance
         self.priors_tried, self.runs_tried = priors_tried, runs_tried
         self.random_state, self.split_seed = random_state, split_seed
-        self.duplicates = duplicates
+        self.duplicates, self.time, self.subgroups = duplicates, time, subgroups
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> "PACBayesRegressor":
         """Train on some of the rows, certify on the others, and return this estimator.

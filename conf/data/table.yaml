@@ -5,7 +5,9 @@ test_fraction: 0.2
 unlabelled_path: null
 label: null
 classes: null
-group: null
+group: null  # a column that plainly names subjects, if any; or a column, or false
+time: null  # a date that the rows are sorted by, if any; or a column, true or false
+subgroups: []
 drop: []
 header: null
 kinds: null

@@ -7,7 +7,9 @@ text: null
 max_length: null  # tokens: 256, or fewer if the model takes fewer
 label: null
 classes: null
-group: null
+group: null  # a column that plainly names subjects, if any; or a column, or false
+time: null  # a date that the rows are sorted by, if any; or a column, true or false
+subgroups: []
 header: null
 decimal: null
 sheet: null

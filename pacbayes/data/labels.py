@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from pacbayes.certificate.digests import bytes_digest
+from pacbayes.certificate.split import Sample
 from pacbayes.data.tables.cells import as_written, clean, is_missing, read_number, value_key
 from pacbayes.data.tables.table import Column
 from pacbayes.support.errors import PACBayesError, listing
@@ -15,9 +16,16 @@ from pacbayes.support.errors import PACBayesError, listing
 log = logging.getLogger(__name__)
 
 MIN_ROWS = 10
+MAX_SUBGROUPS = 50
+MISSING = "(missing)"
 
 Place = Callable[[int], str]
 """Says where a row is, for messages."""
+
+
+def is_vector(option: object) -> bool:
+    """Whether an argument holds a value for each row, and is not a column's name or a switch."""
+    return not isinstance(option, str | int | None)
 
 
 def check_enough(labels: Column, *, source: str) -> None:
@@ -44,27 +52,40 @@ def find_classes(labels: Column, *, source: str) -> tuple[str, ...]:
     return tuple(names[key] for key in sorted(names, key=_order))
 
 
+def is_continuous(classes: Sequence[str], *, rows: int) -> bool:
+    """Whether labels with these distinct values are measurements."""
+    numbers, count = _numbers(classes), len(classes)
+    if len(numbers) <= 0.9 * count:
+        return False
+    if not all(number.is_integer() for number in numbers):
+        return count > 20 or 2 * count > rows
+    numbered_classes = min(numbers) in (0, 1) and max(numbers) <= 1.1 * count
+    return (count > 50 and not numbered_classes) or 2 * count > rows
+
+
 def check_discrete(classes: Sequence[str], *, rows: int, source: str) -> None:
     """Refuse labels that measure or identify rows, where they should sort them into classes."""
-    values = [read_number(clean(name))[0] for name in classes]
-    numbers = [value for value in values if not math.isnan(value)]
-    count, mostly_unique = len(classes), 2 * len(classes) > rows
-    if len(numbers) > 0.9 * count:
-        if all(number.is_integer() for number in numbers):
-            numbered_classes = min(numbers) in (0, 1) and max(numbers) <= 1.1 * count
-            continuous = count > 50 and not numbered_classes
-        else:
-            continuous = count > 20
-        if continuous or mostly_unique:
-            raise PACBayesError(
-                f"The label in {source} looks continuous: {count} different numbers, from "
-                f"{min(numbers):g} to {max(numbers):g}. To predict a number, set "
-                "risk=absolute_error, squared_error or within. Or group the values into classes."
-            )
-    if mostly_unique:
+    if is_continuous(classes, rows=rows):
+        numbers = _numbers(classes)
         raise PACBayesError(
-            f"The label in {source} has {count} different values in {rows} rows, like an "
+            f"The label in {source} looks continuous: {len(classes)} different numbers, from "
+            f"{min(numbers):g} to {max(numbers):g}. To predict a number, set "
+            "risk=absolute_error, squared_error or within. Or group the values into classes."
+        )
+    if 2 * len(classes) > rows:
+        raise PACBayesError(
+            f"The label in {source} has {len(classes)} different values in {rows} rows, like an "
             "identifier or free text. Choose a label whose classes repeat."
+        )
+
+
+def check_resolution(labels: np.ndarray) -> None:
+    """Refuse numbers that differ by less than a network's outputs can."""
+    centre, spread = float(np.median(labels)), float(labels.std())
+    if 0 < spread < 10 * (step := abs(centre) * 2.0**-24):
+        raise PACBayesError(
+            f"The labels lie within about {spread:.3g} of {centre:.10g}, where a network's float32 "
+            f"outputs are {step:.3g} or more apart. Subtract a constant near that from every label."
         )
 
 
@@ -93,19 +114,24 @@ def encode_labels(labels: Column, classes: Sequence[str], *, place: Place) -> np
 
 
 def encode_groups(
-    subjects: Column, *, place: Place, training: np.ndarray | None = None
+    subjects: Column, *, place: Place, training: np.ndarray | None = None, unnamed: bool = False
 ) -> np.ndarray:
-    """A number for each row's subject. A test file may have none of the ``training`` subjects."""
-    if (missing := subjects.map(is_missing)).any():
+    """A number for each row's subject. A test file may have none of the ``training`` subjects.
+
+    With ``unnamed``, a row that names no subject is a subject of its own.
+    """
+    if (missing := subjects.map(is_missing)).any() and not unnamed:
         raise PACBayesError(
             f"No subject is named at {place(int(missing.argmax()))}. Give it one, or remove it."
         )
     groups = group_ids(map(_key, subjects.texts()))[subjects.codes]
+    groups[missing] = -1 - np.flatnonzero(missing) - (0 if training is None else len(training))
     if training is not None and (shared := np.isin(groups, training)).any():
         raise PACBayesError(
             f"The test rows share the subject(s) {listing(list(subjects.take(shared).texts()))} "
             f"with the training rows, first at {place(int(shared.argmax()))}. Keep each subject on "
-            "one side, or leave out data.test_path to have whole subjects held out."
+            "one side, or leave out data.test_path to have whole subjects held out. If the rows "
+            "are independent, set data.group=false."
         )
     return groups
 
@@ -116,6 +142,22 @@ def group_ids(names: Iterable[str]) -> np.ndarray:
     return np.array([int(bytes_digest(t.encode())[:15], 16) for t in texts], np.int64)[index]
 
 
+def subgroup_names(column: Column, name: str, training: Sample | None = None) -> np.ndarray:
+    """Each row's value as text, in one spelling: that of the ``training`` rows if they have it."""
+    known = set() if training is None else set(training.subgroups[name].tolist())
+    names, counts = {_key(value): value for value in known}, column.counts(as_written)
+    for value in sorted(counts, key=lambda value: (-counts[value], value)):
+        key = _key(value)
+        plain = key if key.removeprefix("-").isdecimal() and "." in value else value
+        names.setdefault(key, MISSING if is_missing(clean(value)) else plain)
+    if training is None and (count := len(set(names.values()))) > MAX_SUBGROUPS:
+        raise PACBayesError(
+            f"The subgroups' column {name!r} has {count:,} values, and the limit is "
+            f"{MAX_SUBGROUPS}. Put its values into fewer bands, in a column of their own."
+        )
+    return np.array([names[_key(as_written(value))] for value in column.texts()])[column.codes]
+
+
 def first_rows(labels: Column) -> dict[str, int]:
     """For each label as it is written, the first row that has it."""
     codes, rows = np.unique(labels.codes, return_index=True)
@@ -124,6 +166,11 @@ def first_rows(labels: Column) -> dict[str, int]:
 
 def _key(label: str) -> str:
     return value_key(clean(label))
+
+
+def _numbers(names: Sequence[str]) -> list[float]:
+    values = (read_number(clean(name))[0] for name in names)
+    return [value for value in values if not math.isnan(value)]
 
 
 def _order(key: str) -> tuple[float, str]:

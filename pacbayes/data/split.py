@@ -1,20 +1,33 @@
 """Rows from Python as a task, and the public ``Split``."""
 
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from pacbayes.certificate.record import Certificate, Duplicates
 from pacbayes.certificate.split import Sample, Task
+from pacbayes.certifier.rows import Rows, keys_of
 from pacbayes.certifier.split import SealedSplit
-from pacbayes.data.datasets import as_inputs, as_rows
+from pacbayes.data.datasets import as_inputs, as_rows, is_pair
 from pacbayes.data.inputs import encode_inputs
-from pacbayes.data.labels import encode_labels
+from pacbayes.data.labels import check_resolution, encode_labels, is_vector, subgroup_names
 from pacbayes.data.packing import numbered_pairs
+from pacbayes.data.screening import (
+    MAX_COLUMNS,
+    MAX_ROWS,
+    check_not_interpolated,
+    is_ordered,
+    spaced,
+)
+from pacbayes.data.tables.table import Table, is_frame
 from pacbayes.support.errors import PACBayesError
+
+log = logging.getLogger(__name__)
 
 
 class Split(SealedSplit):
@@ -26,9 +39,13 @@ class Split(SealedSplit):
         dataset: ``(inputs, labels)``, or a Dataset of such pairs.
         fraction: the prior's share. Use 0 for a data-free or a private prior.
         seed: fixes the division. By default it is a digest of the labels and inputs.
-        groups: each row's subject. Whole subjects are then divided.
+        groups: each row's subject, or a frame's column. Whole subjects are then divided. By default
+            it is the column that plainly names subjects, if there is one; ``False`` for none.
         duplicates: ``"natural"`` or ``"copies"``. By default the claims hold in either case.
-        time: each row's time, or ``True`` for the rows' order. The prior gets the earliest rows.
+        time: each row's time, a frame's column, or ``True`` for the rows' order. The prior gets the
+            earliest rows. By default it is the time that a frame is sorted by; ``False`` for none.
+        subgroups: columns of a frame, or a mapping from a name to one value a row. Each value gets
+            a claim of its own.
 
     Attributes:
         prior_rows: the prior's rows: a Dataset, whose ``inputs`` and ``labels`` can also be indexed
@@ -45,13 +62,55 @@ class Split(SealedSplit):
         groups: Any = None,
         duplicates: str | None = None,
         time: Any = None,
+        subgroups: Any = None,
     ) -> None:
-        task = as_task(dataset, groups=groups, seed=seed, duplicates=duplicates, time=time)
+        given = {"groups": groups, "duplicates": duplicates, "time": time, "subgroups": subgroups}
+        task = as_task(dataset, seed=seed, **given)
         super().__init__(task, fraction if callable(fraction) else lambda rows: fraction)
+        labels = self.scored.labels
+        # Whole numbers from Python may be classes or counts.
+        numbered = labels.ndim == 1 and labels.dtype.kind == "i" and labels.max() < len(labels) / 20
+        has_classes = bool(self.classes) or numbered
+        if isinstance(self.scored_rows.inputs, Tensor):
+            if has_classes and task.duplicates != "natural":
+                self._check_not_synthetic()
+            self.ordered = not self.record.in_time and self._shows_order(has_classes)
+        if self.record.distinct is not None:
+            log.warning(
+                "Some rows repeat others, so each claim is made to hold whether they recur "
+                "naturally or were copied. data.duplicates=natural undoes this, if none was copied."
+            )
+
+    def _check_not_synthetic(self) -> None:
+        parts = [self.prior_rows, self.scored_rows, *([self.test] if self._carved else [])]
+        if self.scored_rows.inputs[:1].ndim == 2:
+            numbers = np.concatenate([_some_columns(rows, slice(None)) for rows in parts])
+            labels = np.concatenate([rows.labels.numpy() for rows in parts])
+            check_not_interpolated(numbers, labels, self.classes)
+
+    def _shows_order(self, has_classes: bool) -> bool:
+        """Adjacent copies, and a named subject's adjacent rows, are explained and count once."""
+        order, scored = self.positions.argsort(), self.scored
+        units = scored.keys if scored.groups is None else scored.groups
+        rows = order[np.sort(np.unique(units[order], return_index=True)[1])]
+        rows = rows[spaced(len(rows), MAX_ROWS)]
+        numbers, labels = _some_columns(self.scored_rows, rows), scored.labels[rows]
+        if has_classes:
+            return is_ordered(numbers, labels)
+        targets = labels.reshape(len(rows), -1)[:, :MAX_COLUMNS]
+        return is_ordered(np.column_stack([numbers, targets]), np.zeros(len(rows), int))
+
+
+def _some_columns(rows: Rows, positions: Any) -> np.ndarray:
+    inputs = rows.inputs[:].cpu().numpy()
+    flat = inputs.reshape(len(inputs), int(np.prod(inputs.shape[1:])))
+    return flat[:, spaced(flat.shape[1], MAX_COLUMNS)][positions]
 
 
 def split_for(task: Task, prior: Any, *, regression: bool) -> Split:
     """``task``, split as the settings of that ``prior`` say."""
+    if regression and not task.classes:
+        check_resolution(task.train.labels)
     # A data-free prior takes a table's scaling, or a label's, from a few rows.
     scaled = task.encoder is not None or (
         regression and prior.kind == "random" and prior.fraction is None
@@ -61,6 +120,8 @@ def split_for(task: Task, prior: Any, *, regression: bool) -> Split:
 
 def certified_split(c: Certificate, task: Task) -> Split:
     """``task``, split as it was for this certificate."""
+    if c.split.in_time and task.train.times is None:
+        task = in_row_order(task)
     task = replace(task, seed=c.split.seed, duplicates=c.split.duplicates)
     return Split(task, fraction=c.split.fraction)
 
@@ -75,16 +136,20 @@ def as_task(
     seed: Any = None,
     duplicates: str | None = None,
     time: Any = None,
+    subgroups: Any = None,
 ) -> Task:
     """The arguments are those of ``fit``. A reader's ``Task`` passes through."""
     if isinstance(train, Task):
-        if any(each is not None for each in (test, unlabelled, groups, seed, duplicates, time)):
+        given = (test, unlabelled, groups, seed, duplicates, time, subgroups)
+        if any(each is not None and each is not False for each in given):
             raise PACBayesError("A Task holds its own held-out rows and split. Pass no others.")
         return train
+    if seed == "labels" and groups is None:
+        groups = False  # A run that began with that seed looked for no subjects.
+    frames = [rows[0] if is_pair(rows) else rows for rows in (train, test)]
     train, test, unlabelled, description = numbered_pairs(train, test, unlabelled)
-    sample = as_rows(train, groups).sample()
-    return Task(
-        train=replace(sample, times=_times(time, len(sample))),
+    task = Task(
+        train=as_rows(train, groups if is_vector(groups) else None).sample(),
         test=None if test is None else as_rows(test, test_groups).sample(),
         classes=tuple(description.get("classes", ())),
         description=description,
@@ -92,6 +157,66 @@ def as_task(
         seed=seed,
         duplicates=reading_of_repeats(duplicates),
     )
+    given = {"group": groups, "time": time, "subgroups": subgroups}
+    named = {key: False if is_vector(value) else value for key, value in given.items()}
+    named["subgroups"] = () if isinstance(subgroups, Mapping) else subgroups or ()
+    if "frame_columns" in description:
+        task = _with_frames(task, frames, named)
+    elif named["subgroups"] or not all(
+        isinstance(v, bool | None) for v in (named["group"], named["time"])
+    ):
+        raise PACBayesError(
+            "groups, time and subgroups can name columns only of a frame. Give one value a row "
+            "or, for subgroups, a mapping from a name to such values."
+        )
+    elif time is True:
+        task = in_row_order(task)
+    return with_vectors(task, time, subgroups)
+
+
+def in_row_order(task: Task) -> Task:
+    """Rows to be split by their order. A copy has another place in it, and still is a copy."""
+    rows = task.train
+    train = replace(rows, times=np.arange(len(rows), dtype=np.float64), keys=keys_of(rows.inputs))
+    return replace(task, train=train, time_name="row {:.0f}".format)
+
+
+def with_vectors(task: Task, time: Any, subgroups: Any) -> Task:
+    """``task`` with those times and subgroups that are given as one value a row."""
+    rows = task.train
+    if is_vector(time):
+        from pacbayes.data.tables.structure import TableOptions, read_times
+        from pacbayes.data.tables.values import Values
+
+        times, name = read_times(Values(_vector(time, "time", rows), TableOptions().notation), 0)
+        keys = None if rows.keys is None else rows.keys ^ times.view(np.int64)
+        task = replace(task, train=(rows := replace(rows, times=times, keys=keys)), time_name=name)
+    if not isinstance(subgroups, Mapping):
+        return task
+    columns = {str(name): _vector(v, str(name), rows).columns[0] for name, v in subgroups.items()}
+    names = {name: subgroup_names(column, name) for name, column in columns.items()}
+    return replace(task, train=replace(rows, subgroups=names))
+
+
+def _vector(values: Any, name: str, rows: Sample) -> Table:
+    from pacbayes.data.tables.files import read_frame
+
+    table = read_frame(values.cpu().numpy() if isinstance(values, Tensor) else values)
+    if (len(table), len(table.names)) != (len(rows), 1):
+        raise PACBayesError(f"{name} must hold one value for each of the {len(rows):,} rows.")
+    return replace(table, names=[name])
+
+
+def _with_frames(task: Task, frames: list[Any], named: Mapping[str, Any]) -> Task:
+    """The network still reads every column: its user has fixed their number."""
+    from pacbayes.data.tables.files import read_frame
+    from pacbayes.data.tables.structure import TableOptions, with_structure, with_test_structure
+
+    options = TableOptions(**named)
+    task = with_structure(task, read_frame(frames[0]), options)
+    if task.test is None or not is_frame(frames[1]):
+        return task
+    return replace(task, test=with_test_structure(task.test, read_frame(frames[1]), task, options))
 
 
 def reading_of_repeats(duplicates: Any) -> Duplicates:
@@ -118,12 +243,3 @@ def _class_numbers(labels: Any, classes: list[str]) -> Any:
     column = read_frame(np.asarray(labels)).columns[0]
     numbered = np.asarray(labels).dtype.kind in "iu" and not all(c.isdecimal() for c in classes)
     return labels if numbered else encode_labels(column, classes, place="row {}".format)
-
-
-def _times(time: Any, rows: int) -> np.ndarray | None:
-    if time is None or isinstance(time, bool):
-        return np.arange(rows, dtype=np.float64) if time else None
-    times = np.asarray(time)
-    if times.shape != (rows,) or times.dtype.kind not in "iufM" or np.isnan(times).any():
-        raise PACBayesError(f"time must be True, or a number or date for each of {rows} rows.")
-    return times.astype(np.float64)

@@ -9,7 +9,7 @@ import numpy as np
 
 from pacbayes.certificate.split import Sample, Task
 from pacbayes.data.inputs import read_inputs
-from pacbayes.data.split import reading_of_repeats
+from pacbayes.data.split import in_row_order, reading_of_repeats
 from pacbayes.risks.base import find_class
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.settings import checked_arguments
@@ -69,7 +69,7 @@ def load_task(
     *,
     split_seed: Any = None,
     model: Mapping[str, Any] | None = None,
-    regression: bool = False,
+    regression: bool | None = False,
     stored: Mapping[str, Any] | None = None,
 ) -> Task:
     """The task that a ``data`` group describes.
@@ -80,7 +80,11 @@ def load_task(
     """
     options = dict(data)
     kind, merge = options.pop("kind", None), options.pop("merge", None)
-    duplicates = reading_of_repeats(options.pop("duplicates", None))
+    independent = "natural" if kind == "boltzmann" else None  # Each row is a fresh draw.
+    duplicates = reading_of_repeats(options.pop("duplicates", None) or independent)
+    time = options.pop("time", None) if kind == "arrays" else None
+    if not isinstance(time, bool | None):
+        raise PACBayesError(f"data.time={time} must be true, for the rows' order, or unset.")
     if kind not in LOADERS:
         raise PACBayesError(f"data={kind} is not one of {', '.join(LOADERS)}.")
     module, name = LOADERS[kind].rsplit(".", 1)
@@ -106,7 +110,7 @@ def load_task(
     task = loader(
         **checked_arguments(loader, options, prefix="data.", supplied=supplied, rest=rest)
     )
-    task = replace(task, seed=split_seed, duplicates=duplicates)
+    task = replace(in_row_order(task) if time else task, seed=split_seed, duplicates=duplicates)
     if path is not None:
         options = {"sheet": sheet, "encoding": encoding, "prefix": "data.unlabelled_"}
         task = replace(task, unlabelled=lambda read: read_inputs(path, read, **options)[0])

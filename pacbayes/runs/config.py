@@ -124,7 +124,9 @@ def migrated_config(config: dict[str, Any]) -> dict[str, Any]:
     if config["data"].get("kind") in ("table", "text", "image_folder", "arrays"):
         former["split_seed"] = "labels"
     if config["data"].get("kind") in ("table", "text"):
-        former["data.reader_version"] = 1
+        former |= {"data.reader_version": 1, "data.time": False}
+    if config["data"].get("kind") in ("table", "text", "image_folder"):
+        former["data.group"] = False
     if config.get("model", {}).get("kind") in ("hf", "timm"):
         former["model.preprocessing"] = "basic"
     flat = dotted(config)

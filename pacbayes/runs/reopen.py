@@ -93,7 +93,7 @@ def _task_saved_from_python(
         data = {"kind": "table", "path": train, "label": description["label"]}
         data["test_fraction"] = description.get("test_fraction", 0)
         return load_task(
-            data | {"group": description.get("group"), "classes": description["classes"] or None},
+            data | {"classes": description["classes"] or None},
             regression=record.risk.regression,
             stored=description,
         )

@@ -1,41 +1,76 @@
-"""Noticing a column that names subjects with several rows each. It shapes no input."""
+"""Finding the column that names subjects with several rows each. It shapes no input."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 
-from pacbayes.certificate.record import Caveat
-from pacbayes.data.tables.cells import clean, is_missing
+import numpy as np
+
+from pacbayes.certificate.split import number_groups
+from pacbayes.data.tables.cells import clean, is_missing, name_key
 from pacbayes.data.tables.table import Table
+from pacbayes.data.tables.values import Values
+from pacbayes.support.errors import PACBayesError, listing
 
-_SUBJECT_NAME = re.compile(
-    r"(subj(ect)?|patient|participant|person|individual|respondent|speaker|student|employee"
-    r"|customer|client|user|member|account|animal|device|machine)[\W_]*(id|no|nr|number|code|name)?"
-    r"\W*|(uu|p)?id",
-    re.IGNORECASE,
+_SUBJECT = (
+    "(subj(ect)?|patient|participant|person|individual|respondent|speaker|writer|author|student"
+    "|employee|cust(omer)?|client|user|member|account|household|donor|player|driver|doctor|animal"
+    "|device|machine)"
 )
+_PLAIN_NAME = re.compile(rf"{_SUBJECT}\W*(#|id|no|nr|nbr|num|number|code|key)\W*|(uu|p)?id|mrn|ssn")
+_LIKELY_NAME = re.compile(rf"{_SUBJECT}\W*(name)?|(full)?name")
 _ID_NAME = re.compile(r"[\W_](?i:id)$|[a-z]I[dD]$")
+_CATEGORY_NAME = re.compile(
+    "categ|class|type|kind|model|product|item|sku|brand|zip|post|city|country|region|diag|icd"
+)
+# An e-mail address, a UUID or a hash, a telephone number.
+_ADDRESS = re.compile(
+    r"\S+@\S+\.\w+|\{?(-?[\da-f]{4}){6,}\}?|\+\d[\d ()-]{8,}|\(?\d{3}\)?[ -]\d{3}-\d{4}", re.I
+)
+_CODE = re.compile(r"(?!(19|20)\d\d)(?=.*[a-z])(?=.*\d{3}|.{6})(?=.*\d)[a-z\d_-]+", re.I)
 _SAMPLE = 50_000
 
 
-def repeated_subjects(table: Table, columns: Iterable[int]) -> list[Caveat]:
-    """A caveat for the first of ``columns`` whose values seem to be subjects, and repeat."""
-    head = table.take(slice(_SAMPLE))
-    for at in columns:
-        name, column = clean(table.names[at]), table.columns[at]
-        if not 10 <= len(column.values) <= 0.9 * len(column):
-            continue
-        many = _ID_NAME.search(name) and len(column.values) > 100
-        if _SUBJECT_NAME.fullmatch(name) or many or _blocks_share_a_trait(head, at):
-            named = column.take(~column.map(is_missing))
-            if len(named.values) <= 0.9 * len(named):
-                text = (
-                    f"Column {table.names[at]!r} seems to name {len(named.values):,} subjects in "
-                    f"{len(named):,} rows. Rows of one subject are not independent, so the error "
-                    "on a new subject may be far above the bound. To certify that error, set "
-                    "data.group to this column."
-                )
-                return [Caveat(kind="repeated_subjects", text=text)]
-    return []
+def names_subjects(values: Values, at: int) -> bool:
+    """Whether the column's name or values are plainly those of subjects, and some repeat."""
+    name, column = clean(values.table.names[at]), values.table.columns[at]
+    key, count, rows = name_key(name), len(column.values), len(column)
+    if not 3 <= count < rows or not values.may_name(at):
+        return False
+    head = values.head.columns[at].texts() if values.kinds[at] == "text" else ()
+    cells = [cell for cell in map(clean, head) if not is_missing(cell)]
+
+    def mostly(pattern: re.Pattern[str]) -> bool:
+        return sum(map(bool, map(pattern.fullmatch, cells))) > 0.9 * len(cells)
+
+    counts = np.bincount(column.codes)
+    found = bool(_PLAIN_NAME.fullmatch(key)) or (count >= 10 and mostly(_ADDRESS))
+    if not found and 10 <= count <= 0.9 * rows and not _CATEGORY_NAME.search(key):
+        # "household" may also be a size, with one common value, and "subject" a line of text.
+        spread = count > 100 or counts.max() < rows / 5
+        wordy = sum(cell.count(" ") > 2 for cell in cells) > len(cells) / 2
+        found = bool(
+            (_LIKELY_NAME.fullmatch(key) and spread and not wordy)
+            or (_ID_NAME.search(name) and count > 100)
+            or (count >= 20 and len(set(map(len, cells))) == 1 and mostly(_CODE))
+        )
+    return found and not column.take(counts[column.codes] > 1).map(is_missing).all()
+
+
+def find_subjects(values: Values, named: Sequence[int], others: Sequence[int]) -> int | None:
+    """The column to group by: one that ``names_subjects`` has found, or else one of ``others``."""
+    table = values.table
+    if not named:
+        head = table.take(slice(_SAMPLE))
+        blocks = (at for at in others if values.may_name(at) and _blocks_share_a_trait(head, at))
+        return next(blocks, None)
+    # An address and a number for the same subjects leave nothing to ask.
+    if len({number_groups(table.columns[at].codes).tobytes() for at in named}) > 1:
+        raise PACBayesError(
+            f"The columns {listing([table.names[at] for at in named])} of {table.source} could "
+            "each name subjects with several rows. Set data.group to the one whose new values the "
+            "claim is to cover, or to false if the rows are independent."
+        )
+    return named[0]
 
 
 def _blocks_share_a_trait(table: Table, at: int) -> bool:
@@ -46,7 +81,7 @@ def _blocks_share_a_trait(table: Table, at: int) -> bool:
     """
     codes, count = table.columns[at].codes, len(table.columns[at].values)
     starts = codes[1:] != codes[:-1]
-    if count < 20 or starts.sum() >= count:
+    if not 20 <= count <= 0.9 * len(codes) or starts.sum() >= count:
         return False
     changes = ((len(c.values), c.codes[1:] != c.codes[:-1]) for c in table.columns)
     return any(

@@ -7,7 +7,13 @@ from typing import Any
 import numpy as np
 
 from pacbayes.certificate.record import Caveat
-from pacbayes.data.labels import check_discrete, check_enough, encode_labels, find_classes
+from pacbayes.data.labels import (
+    check_discrete,
+    check_enough,
+    encode_labels,
+    find_classes,
+    is_continuous,
+)
 from pacbayes.data.tables.cells import clean, is_missing, lacks_quantity, value_key
 from pacbayes.data.tables.fitting import how_to_read, shared_unit
 from pacbayes.data.tables.quantities import NotationCheck, Quantities
@@ -15,6 +21,16 @@ from pacbayes.data.tables.table import Table
 from pacbayes.support.errors import PACBayesError, listing
 
 log = logging.getLogger(__name__)
+
+COMMON = 0.05
+"""The share of rows from which a label such as NA is asked about."""
+
+
+def holds_measurements(table: Table, target: int) -> bool:
+    """Whether the label is continuous, for a risk that suits classes and numbers alike."""
+    counts = table.columns[target].counts(lambda label: value_key(clean(label)))
+    labels = [label for label in counts if not lacks_quantity(label)]
+    return is_continuous(labels, rows=sum(counts[label] for label in labels))
 
 
 def labelled_rows(
@@ -32,6 +48,8 @@ def labelled_rows(
     if not missing.any():
         return table, []
     words = [] if regression else sorted(column.take(missing).counts().keys() - {"", "nan"})
+    if words and not classes and table.version > 1:
+        _check_rare(table, target, missing)
     hint = f" {listing(words)} means missing, unless data.classes lists it." if words else ""
     log.warning(
         f"Left out {missing.sum()} row(s) without a label, first at "
@@ -42,6 +60,18 @@ def labelled_rows(
         f"covers labelled rows only.{hint}"
     )
     return table.take(~missing), [Caveat(kind="dropped_rows", text=text)]
+
+
+def _check_rare(table: Table, target: int, missing: np.ndarray) -> None:
+    counts = table.columns[target].take(missing).counts()
+    word = max(counts.keys() - {"", "nan"}, key=lambda word: (counts[word], word))
+    if counts[word] > max(COMMON * len(table), 5):
+        others = sorted(table.columns[target].take(~missing).counts())
+        raise PACBayesError(
+            f"{counts[word]:,} of the {len(table):,} labels in {_source(table, target)} are "
+            f"{word!r}, which may be a class or may mean that there is no label. List the classes "
+            f"in data.classes: {listing(others, limit=10)}, and {word!r} if it is one."
+        )
 
 
 def table_classes(table: Table, target: int, declared: tuple[str, ...]) -> tuple[str, ...]:

@@ -1,0 +1,85 @@
+"""Two signs, in encoded rows, that they are not independent draws: an order, and interpolation."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pacbayes.support.errors import PACBayesError
+
+MAX_ROWS, MAX_COLUMNS = 5000, 64
+BLOCKS, PERMUTATIONS = 20, 999
+PROBES, NEIGHBOURS = 300, 30
+SYNTHETIC = 0.15
+"""Real tables have a few percent of a class between two other rows, and SMOTE a third or more."""
+
+
+def spaced(count: int, most: int) -> np.ndarray:
+    """At most so many of ``count`` positions, evenly spaced."""
+    return np.arange(min(count, most)) * count // min(count, most)
+
+
+def is_ordered(numbers: np.ndarray, classes: np.ndarray) -> bool:
+    """Whether, within their classes, consecutive rows are more alike than in any of 999 shuffles.
+
+    The statistic is the sum of squares of the columns' ranks between contiguous blocks.
+    """
+    order = classes.argsort(kind="stable")
+    _, first, classes, sizes = np.unique(
+        classes[order], return_index=True, return_inverse=True, return_counts=True
+    )
+    columns = zip(np.sort(numbers, axis=0).T, numbers[order].T, strict=True)
+    ranks = np.stack([s.searchsorted(x) + s.searchsorted(x, "right") for s, x in columns], axis=1)
+    ranks = ranks - (np.add.reduceat(ranks, first) / sizes[:, None])[classes]
+    shares = (np.arange(len(classes)) - first[classes]) / sizes[classes]
+    blocks = classes * BLOCKS + (shares * (sizes // 5).clip(1, BLOCKS)[classes]).astype(int)
+    _, starts, lengths = np.unique(blocks, return_index=True, return_counts=True)
+
+    def between(rows: np.ndarray) -> float:
+        return float((np.add.reduceat(rows, starts) ** 2).sum(axis=1) @ (1 / lengths))
+
+    observed, highest, rng = between(ranks), 0.0, np.random.RandomState(0)
+    for done in range(PERMUTATIONS):
+        highest = max(highest, between(ranks[(classes + rng.rand(len(classes))).argsort()]))
+        # Three times the highest of twenty is far beyond what the others would reach.
+        if highest >= observed or (done >= 20 and observed > 3 * highest):
+            break
+    return observed > highest
+
+
+def check_not_interpolated(numbers: np.ndarray, labels: np.ndarray, names: Sequence[str]) -> None:
+    """Refuse rows of which one class was filled up with points between its rows, as SMOTE does."""
+    # Interpolation leaves fractions, and whole numbers line up by chance.
+    numbers = numbers[:, (numbers != numbers.round()).any(axis=0)]
+    classes, sizes = np.unique(labels, return_counts=True)
+    if numbers.shape[1] < 3 or len(classes) < 2:
+        return
+    parts = np.split(numbers[labels.argsort(kind="stable")], sizes.cumsum()[:-1])
+    shares = np.array([_share_between(part.astype(np.float64)) for part in parts])
+    # Columns that are proportional to each other would line up the rows of every class.
+    if shares.max() > max(SYNTHETIC, 3 * shares.min()):
+        label = int(classes[shares.argmax()])
+        raise PACBayesError(
+            f"{shares.max():.0%} of the rows of the class {names[label] if names else label!r} lie "
+            "exactly between two others, as those that SMOTE makes do. No certificate holds for "
+            "synthetic rows. Give the original rows, with risk=class_error if a class is rare. If "
+            "these are the original rows, set data.duplicates=natural."
+        )
+
+
+def _share_between(rows: np.ndarray) -> float:
+    """The share of rows with two near neighbours in opposite directions, at unequal distances."""
+    if len(rows) <= NEIGHBOURS:
+        return 0.0
+    rows = rows - rows.mean(axis=0)
+    scale, squares, found = rows.std(axis=0) + 1e-30, (rows**2).sum(axis=1), 0
+    probes = np.random.RandomState(0).permutation(spaced(len(rows), PROBES))
+    for done, row in enumerate(rows[probes], start=1):
+        nearest = np.argpartition(squares - 2 * rows @ row, NEIGHBOURS)[: NEIGHBOURS + 1]
+        steps = (rows[nearest] - row) / scale
+        steps = steps[np.count_nonzero(steps, axis=1) >= 3]
+        lengths = np.linalg.norm(steps, axis=1)
+        opposite = steps @ steps.T < (1e-7 - 1) * np.outer(lengths, lengths)
+        found += (opposite & (lengths > 1.01 * lengths[:, None])).any()
+        if done >= 30 and found < done * SYNTHETIC / 3:
+            break
+    return found / done
