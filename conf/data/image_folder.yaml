@@ -5,4 +5,4 @@ test_fraction: 0.2
 unlabelled_path: null
 size: null  # model.image_size if there is one, else 32
 channels: 3
-group: null  # folder, for class/subject/image
+group: null  # sub-folders, as in class/subject/image, if there are many; or folder, or false

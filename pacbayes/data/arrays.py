@@ -25,6 +25,7 @@ from pacbayes.data.labels import (
     encode_labels,
     find_classes,
     first_rows,
+    is_continuous,
 )
 from pacbayes.data.tables.cells import value_key
 from pacbayes.data.tables.table import Column, check_file, parsing
@@ -163,7 +164,7 @@ def load_arrays(
     path: str | Path,
     test_path: str | Path | None = None,
     test_fraction: float = 0.2,
-    regression: bool = False,
+    regression: bool | None = False,
 ) -> Task:
     """Floats become float32, uint8 images floats in [0, 1], and other integers int64."""
     path = Path(path).expanduser()
@@ -171,6 +172,8 @@ def load_arrays(
     labels, source = _column(arrays["y"]), f"y of {path.name}"
     check_enough(labels, source=source)
     classes = () if regression else find_classes(labels, source=source)
+    if regression is None and is_continuous(classes, rows=len(labels)):
+        classes = ()
     check_discrete(classes, rows=len(labels), source=source)
     description = _describe(arrays["x"]) | {"file": path.name, "label": "y"}
     rows = _rows(path, arrays, classes, description)

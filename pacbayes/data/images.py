@@ -6,8 +6,8 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from pacbayes.certificate.record import Caveat
+from pacbayes.certificate.digests import bytes_digest
 from pacbayes.certificate.split import Sample, Task
 from pacbayes.certifier.rows import LazyInputs, describe
 from pacbayes.data.labels import encode_groups, encode_labels, find_classes, first_rows
@@ -25,6 +25,7 @@ from pacbayes.data.tables.table import Column
 from pacbayes.models.factories import image_reading
 from pacbayes.models.recipes import Resize
 from pacbayes.support.errors import PACBayesError, first_line, listing
+from pacbayes.support.files import read_file
 
 log = logging.getLogger(__name__)
 
@@ -177,8 +178,8 @@ def load_image_folder(
     test_fraction: float = 0.2,
     size: int | None = None,
     channels: int,
-    group: str | None = None,
-    regression: bool = False,
+    group: str | bool | None = None,
+    regression: bool | None = False,
     model: Mapping[str, Any] | None = None,
     stored: Mapping[str, Any] | None = None,
 ) -> Task:
@@ -191,7 +192,7 @@ def load_image_folder(
         raise PACBayesError(f"data.channels must be 1 (grey) or 3 (colour), not {channels!r}.")
     if not isinstance(size, int) or not 1 <= size <= MAX_SIZE:
         raise PACBayesError(f"data.size must be a whole number from 1 to {MAX_SIZE}, not {size!r}.")
-    if group not in (None, "folder"):
+    if group not in (None, False, "folder"):
         raise PACBayesError(
             f"data.group={group} is not possible for images. Lay them out as class/subject/image "
             "and set data.group=folder."
@@ -204,25 +205,44 @@ def load_image_folder(
     shape, folder = (channels, size, size), Path(path).expanduser()
     files = _labelled_files(folder)
     classes = find_classes(_folder_names(files, depth=0), source=str(path))
-    rows = _rows(files, classes, shape, resize, grouped=bool(group))
+    if stored is None and group is None and _has_subjects(files):
+        log.warning(
+            "The classes have sub-folders of several images each, so each is held out whole as a "
+            "subject, and the claims are about new ones. data.group=false undoes this."
+        )
+        grouped = True
+    else:
+        grouped = bool(group) or "group" in (stored or {})
+
+    def read(files: dict[str, Path], training: np.ndarray | None = None) -> Sample:
+        paths, groups = list(files.values()), None
+
+        def place(row: int) -> str:
+            return str(paths[row])
+
+        labels = encode_labels(_folder_names(files, depth=0), classes, place=place)
+        if grouped:
+            subjects = _folder_names(files, depth=1)
+            groups = encode_groups(subjects, place=place, training=training, unnamed=not group)
+        return Sample(lazy_images(paths, shape, resize), labels, groups)
+
+    rows = read(files)
     description = describe("image", rows.inputs) | {"white": 255, "file": folder.resolve().name}
     if resize:
         description["resize"] = resize
-    written = first_rows(_folder_names(files, depth=0))
-    task = Task(
+    if grouped and not group:
+        description["group"] = "folder"
+    test = None if test_path is None else _labelled_files(Path(test_path).expanduser())
+    # Of the files and not of the resized images, so that another size keeps the split.
+    starts = b"".join(read_file(file, limit=2**14) for file in islice(files.values(), 1000))
+    return Task(
         train=rows,
+        test=None if test is None else read(test, rows.groups),
         classes=classes,
-        written=written,
+        written=first_rows(_folder_names(files, depth=0)),
         description=description,
         test_fraction=test_fraction,
-    )
-    if not group:
-        task = replace(task, caveats=_likely_subjects(files))
-    if test_path is None:
-        return task
-    files = _labelled_files(Path(test_path).expanduser())
-    return replace(
-        task, test=_rows(files, classes, shape, resize, grouped=bool(group), training=rows.groups)
+        digest=bytes_digest(starts),
     )
 
 
@@ -245,37 +265,11 @@ def _labelled_files(folder: Path) -> dict[str, Path]:
     return {name: images[name] for name in names}
 
 
-def _likely_subjects(files: dict[str, Path]) -> tuple[Caveat, ...]:
+def _has_subjects(files: dict[str, Path]) -> bool:
     folders = [name.split("/")[1] for name in files if name.count("/") > 1]
-    count = len(set(folders))
-    if count < 10 or len(folders) - count < len(files) / 10:
-        return ()
-    text = (
-        f"{len(folders):,} images lie in {count:,} sub-folders of their classes. If each is a "
-        "subject, the images are not independent, and the error on a new subject may be far above "
-        "the bound. To certify that error, set data.group=folder."
-    )
-    return (Caveat(kind="repeated_subjects", text=text),)
+    return 10 <= len(set(folders)) < len(folders)
 
 
 def _folder_names(files: dict[str, Path], *, depth: int) -> Column:
     """The name of each file's folder at that depth, or nothing if it lies higher."""
     return Column.of(pa.array([[*name.split("/")[:-1], ""][depth] for name in files]))
-
-
-def _rows(
-    files: dict[str, Path],
-    classes: Sequence[str],
-    shape: Sequence[int],
-    resize: Mapping[str, Any] | None,
-    *,
-    grouped: bool,
-    training: np.ndarray | None = None,
-) -> Sample:
-    paths = list(files.values())
-    labels = encode_labels(_folder_names(files, depth=0), classes, place=lambda at: str(paths[at]))
-    groups = None
-    if grouped:
-        subjects = _folder_names(files, depth=1)
-        groups = encode_groups(subjects, place=lambda at: str(paths[at]), training=training)
-    return Sample(lazy_images(paths, shape, resize), labels, groups)
