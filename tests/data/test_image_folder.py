@@ -8,6 +8,7 @@ from PIL import Image
 from pacbayes.certifier.rows import LazyInputs
 from pacbayes.data.images import load_image_folder
 from pacbayes.data.inputs import read_inputs
+from pacbayes.data.split import Split
 from pacbayes.support.errors import PACBayesError
 
 
@@ -22,7 +23,7 @@ def fill(folder, classes):
 
 
 def load(path, **options):
-    return load_image_folder(path=path, **{"size": 4, "channels": 3, "split_seed": 0} | options)
+    return load_image_folder(path=path, **{"size": 4, "channels": 3} | options)
 
 
 def read(path, shape):
@@ -37,14 +38,15 @@ def folder(tmp_path):
 def test_rows_are_lazy_and_ignore_location_case_and_stray_files(folder, tmp_path, caplog):
     task = load(folder)
     assert isinstance(task.train.inputs, LazyInputs)
-    assert (len(task.train), len(task.test), task.description["shape"]) == (12, 3, [3, 4, 4])
+    split = Split(task)
+    assert (split.record.rows, len(split.test), task.description["shape"]) == (12, 3, [3, 4, 4])
     copy = shutil.copytree(folder, tmp_path / "copié (2)")
     (copy / "c").rename(copy / "C")
     fill(copy, [".ipynb_checkpoints", "__MACOSX"])
     for stray in (".DS_Store", "a/._0.png", "a/notes.txt"):
         (copy / stray).write_text("not an image")
     (copy / "a" / "loop").symlink_to(copy)
-    assert load(copy).train.digest() == task.train.digest()
+    assert Split(load(copy)).bound_digest == split.bound_digest
     assert "notes.txt" in caplog.text
 
 
@@ -99,17 +101,27 @@ def test_folders_that_are_not_one_per_class_are_refused(folder, tmp_path):
 
 def test_a_sub_folder_under_two_classes_is_one_subject(tmp_path, folder):
     scans = fill(tmp_path / "scans", [f"{name}/p{number}" for name in "ab" for number in range(5)])
-    task = load(scans, group="folder")
-    assert task.train.groups.unique(return_counts=True)[1].tolist() == [10] * 4
-    assert (len(task.test.groups.unique()), task.test.labels.sum()) == (1, 5)
+    split = Split(load(scans, group="folder"))
+    for rows in (split.prior_rows, split.bound_rows):
+        assert rows.groups.unique(return_counts=True)[1].tolist() == [10] * 2
+    assert (len(split.test.groups.unique()), split.test.labels.sum()) == (1, 5)
     with pytest.raises(PACBayesError, match=r"share the subject.* 'p4'"):
         load(scans, group="folder", test_path=fill(tmp_path / "new", ["a/p4", "a/p5"]))
     with pytest.raises(PACBayesError, match=r"No subject is named at .*0\.JPG"):
         load(folder, group="folder")
 
 
-def test_many_sub_folders_without_a_group_are_a_caveat(tmp_path, folder):
-    scans = fill(tmp_path / "scans", [f"{'ab'[number % 2]}/p{number}" for number in range(10)])
-    (caveat,) = load(scans).caveats
-    assert "50 images lie in 10 sub-folders" in caveat.text
-    assert load(scans, group="folder").caveats == load(folder).caveats == ()
+def test_many_sub_folders_are_subjects_by_default(tmp_path, folder, caplog):
+    scans = fill(tmp_path / "scans", ["a", *(f"{'ab'[at % 2]}/p{at}" for at in range(10))])
+    task = load(scans)
+    assert sorted(np.unique(task.train.groups, return_counts=True)[1]) == [1] * 5 + [5] * 10
+    assert "data.group=false" in caplog.text
+    assert np.array_equal(load(scans, stored=task.description).train.groups, task.train.groups)
+    assert load(scans, group=False).train.groups is load(folder).train.groups is None
+
+
+def test_the_seed_follows_the_images_and_not_their_size(folder):
+    seed = Split(load(folder)).seed
+    assert Split(load(folder, size=8, channels=1)).seed == seed
+    Image.new("RGB", (4, 4)).save(folder / "a" / "1.png")
+    assert Split(load(folder)).seed != seed

@@ -105,9 +105,10 @@ def test_the_task_is_seeded_and_records_its_distribution():
 
     untested = load_synthetic(rows=30, test_rows=0, split_seed=4, **fields)
     assert untested.test is None
-    assert untested.train.digest() == task.train.digest()
+    assert torch.equal(untested.train.inputs, task.train.inputs)
+    assert np.array_equal(untested.train.labels, task.train.labels)
     other = load_synthetic(rows=30, test_rows=0, split_seed=5, **fields)
-    assert other.train.digest() != task.train.digest()
+    assert not torch.equal(other.train.inputs, task.train.inputs)
 
 
 @pytest.mark.parametrize(

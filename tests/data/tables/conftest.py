@@ -17,18 +17,19 @@ def save(tmp_path):
 
 @pytest.fixture
 def train(save):
-    """The task of a file or a file's content, with the label ``y`` and no rows held out."""
+    """The task of a file or a file's content, with the label ``y``, and no test rows or time."""
 
     def load(content, **options):
         path = save(content, "train.csv") if isinstance(content, str | bytes) else content
-        return encoded(load_table(path=path, **{"label": "y", "test_fraction": 0} | options))
+        defaults = {"label": "y", "test_fraction": 0, "time": False}
+        return encoded(load_table(path=path, **defaults | options))
 
     return load
 
 
 @pytest.fixture
 def train_frame():
-    return lambda frame, labels: encoded(load_frame(frame, labels, test_fraction=0))
+    return lambda frame, labels: encoded(load_frame(frame, labels, test_fraction=0, time=False))
 
 
 @pytest.fixture

@@ -1,13 +1,13 @@
-"""The split seed, caveats, subjects and labels that are numbers."""
+"""The encoder's rows, missing labels, declared subjects and labels that are numbers."""
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import pacbayes as pb
-from pacbayes.certificate.split import seed_from_labels
+from pacbayes.data.split import Split, split_for
+from pacbayes.data.tables.load import load_frame
 from pacbayes.data.tasks import load_task
-from pacbayes.runs.split_task import split_task
 from pacbayes.support.errors import PACBayesError
 from tests.support import QUICK
 
@@ -33,50 +33,32 @@ def kinds(task):
     return [caveat.kind for caveat in task.caveats]
 
 
-def test_the_default_seed_comes_from_all_the_labelled_rows(train):
-    frame = visits()
-    frame.loc[3, "y"] = None
-    task = train(text(frame), split_seed=None, test_fraction=0.2)
-    assert task.split_seed == seed_from_labels(frame["y"].dropna() == "b")
-    same = train(text(frame), split_seed=task.split_seed, test_fraction=0.2)
-    assert (task.test.digest(), task.description) == (same.test.digest(), same.description)
-    assert train(text(frame), split_seed=5).split_seed == 5
-
-
 @pytest.mark.parametrize(("given", "taken"), [(None, 0), (3, 3)])
 def test_a_synthetic_set_takes_seed_0(given, taken):
     data = {"kind": "boltzmann", "rows": 20, "test_rows": 0}
-    assert load_task(data, split_seed=given, prior_fraction=float).split_seed == taken
+    assert Split(load_task(data, split_seed=given)).seed == taken
 
 
-@pytest.mark.parametrize("group", [None, "case"])
+@pytest.mark.parametrize("group", [False, "case"])
 @pytest.mark.parametrize("prior", [pb.PriorSettings(fraction=0.3), pb.PriorSettings(kind="random")])
 def test_the_rows_that_are_certified_do_not_shape_the_encoder(save, group, prior):
     def divided(frame):
         data = {"kind": "table", "path": str(save(text(frame))), "label": "y", "group": group}
-        task = load_task(
-            data,
-            split_seed=None,
-            prior_fraction=lambda count: prior.split_fraction(count, needs_statistics=True),
-        )
-        return task, split_task(task, prior=prior, seed=None).split
+        return split_for(load_task(data, split_seed=3), prior, regression=False)
 
     frame = visits()
-    task, split = divided(frame)
+    split = divided(frame)
     seen = frame["row"].isin(split.prior_rows.inputs[:, -1].tolist())
     assert seen.sum() == len(split.prior_rows)
     frame.loc[~seen, ["age", "row"]] = [[-999, 1e6]]
-    scrambled, other = divided(frame)
-    assert (scrambled.description, other.prior_digest) == (task.description, split.prior_digest)
+    other = divided(frame)
+    assert (other.description, other.prior_digest) == (split.description, split.prior_digest)
     assert other.bound_digest != split.bound_digest
 
 
-def test_a_task_is_not_split_in_another_way(train):
-    task = train(text(visits()))
-    with pytest.raises(PACBayesError, match="its own groups and split seed"):
-        split_task(task, prior=pb.PriorSettings(), seed=1)
-    with pytest.raises(PACBayesError, match="may have seen bound rows"):
-        split_task(task, prior=pb.PriorSettings(fraction=0.2), seed=None)
+def test_a_task_is_not_split_in_another_way():
+    with pytest.raises(PACBayesError, match="its own held-out rows and split"):
+        Split(load_frame(visits().drop(columns="y"), visits()["y"]), seed=1)
 
 
 def test_caveats_and_the_seed_reach_the_certificate(cli, save):
@@ -85,53 +67,48 @@ def test_caveats_and_the_seed_reach_the_certificate(cli, save):
     data = ("data=table", f"data.path={save(text(frame), 'visits.csv')}", "data.label=y")
     assert cli("train", *data, *QUICK, "hydra.run.dir=run").returncode == 0
     certificate = pb.verify("run").certificate
-    assert {"dropped_rows", "repeated_subjects"} <= set(kinds(certificate))
-    assert certificate.split.seed == seed_from_labels(frame["y"].dropna() == "b")
+    assert "dropped_rows" in kinds(certificate)
+    split = Split(load_frame(frame.drop(columns="y"), frame["y"]))
+    assert (certificate.split.seed, certificate.unit) == (split.seed, "group")
     assert cli("verify", "run", "--recount").returncode == 0
 
 
-def test_unlabelled_rows_are_a_caveat_with_their_count(train):
-    content = "x,y\n" + "".join(f"{row % 7},{['EU', 'NA', 'APAC'][row % 3]}\n" for row in range(90))
-    (caveat,) = train(content).caveats
-    assert caveat.kind == "dropped_rows"
+def regions(names):
+    return "x,y\n" + "".join(f"{row % 7},{names[row % len(names)]}\n" for row in range(90))
+
+
+@pytest.mark.parametrize("word", ["NA", "n/a", "null", "?"])
+def test_a_common_label_that_may_be_a_gap_is_asked_about(train, word):
+    content = regions(["EU", word, "APAC"])
+    with pytest.raises(PACBayesError, match=r"30 of the 90 labels .* List the classes"):
+        train(content)
+    assert not train(content, classes=["EU", word, "APAC"]).caveats
+    (caveat,) = train(content, classes=["EU", "APAC"]).caveats
     assert caveat.text.startswith("30 of 90 rows have no label")
-    assert "'NA' means missing" in caveat.text
-    assert not train(content, classes=["EU", "NA", "APAC"]).caveats
+    assert f"{word!r} means missing" in caveat.text
 
 
-def test_subjects_are_noticed_by_their_name_or_by_their_blocks(train):
-    named = visits().rename(columns={"case": "subject#"}).sample(frac=1, random_state=0)
-    (caveat,) = train(text(named), drop=["subject#"]).caveats
-    assert caveat.kind == "repeated_subjects"
-    assert "'subject#' seems to name 30 subjects in 240 rows" in caveat.text
-    assert "data.group" in caveat.text
-    assert kinds(train(text(visits(), header=False), label=-1)) == ["repeated_subjects"]
-    assert not train(text(named), group="subject#").caveats
+@pytest.mark.parametrize("gap", ["", "NA"])
+def test_a_few_missing_labels_are_a_caveat_with_their_count(train, gap):
+    (caveat,) = train(regions(["EU", "APAC"] * 14 + ["EU", gap])).caveats
+    assert (caveat.kind, caveat.text[:12]) == ("dropped_rows", "3 of 90 rows")
 
 
-@pytest.mark.parametrize("name", ["country", "category_id", "model number"])
-def test_a_file_sorted_by_an_ordinary_category_has_no_subjects(train, name):
-    frame = visits().rename(columns={"case": name})
-    frame = frame.assign(age=frame.index % 40, code=frame.index // 8, region=frame.index // 16)
-    assert not train(text(frame.assign(id=frame.index))).caveats
+def test_the_label_decides_if_the_risk_suits_numbers_and_classes_alike(train):
+    frame = visits()
+    assert train(text(frame), regression=None).classes == ("a", "b")
+    assert train(text(frame.assign(y=frame.index % 5)), regression=None).classes == tuple("01234")
+    numbers = train(text(frame.assign(y=frame.index / 8)), regression=None)
+    assert (numbers.classes, numbers.train.labels[:2].tolist()) == ((), [0, 0.125])
 
 
-REAL = {
-    "VerbAgg.csv": ("r2", "id"),
-    "parkinsons_updrs.tsv": ("sex", "subject#"),
-    "penguins_raw.csv": ("Species", "Individual ID"),
-    "bank.csv": ("y", None),
-    "adult-test.csv": (-1, None),
-    "california-housing.csv": ("ocean_proximity", None),
-    "mammography.csv": (-1, None),
-}
-
-
-@pytest.mark.parametrize("name", REAL)
-def test_subjects_in_real_tables(train, real_data, name):
-    label, subject = REAL[name]
-    caveats = train(real_data("tables") / name, label=label).caveats
-    assert [caveat.text.split("'")[1] for caveat in caveats] == ([subject] if subject else [])
+def test_labels_that_float32_cannot_tell_apart_are_refused():
+    x = np.random.default_rng(0).normal(size=(100, 1))
+    with pytest.raises(PACBayesError, match=r"float32 outputs .* Subtract a constant"):
+        pb.PACBayesRegressor().fit(x, 1.7e9 + 10 * x[:, 0])
+    split_for(
+        load_frame(x, 1.7e9 + 1e5 * x[:, 0], regression=True), pb.PriorSettings(), regression=True
+    )
 
 
 def test_a_group_is_no_input_and_is_held_out_whole(train):

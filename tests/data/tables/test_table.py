@@ -87,7 +87,8 @@ def test_only_prior_rows_shape_the_encoding(save, clean, junk):
     for row in np.setdiff1d(np.arange(ROWS), clean.prior):
         rows[row] = [junk] * 5 + ["yes"]
     task = load(save(text(rows), "clean.csv"))
-    assert task.description == clean.description
+    # Which columns number the rows is read from all of them, and shapes no input.
+    assert task.description | {"not_compared": []} == clean.description | {"not_compared": []}
     assert task.split.prior_digest == clean.split.prior_digest
     assert task.train.digest() != clean.train.digest()
     assert task.train.inputs.isfinite().all()
@@ -251,7 +252,8 @@ def test_bank(tables):
 def test_penguins(tables):
     task = load(tables / "penguins_raw.csv", label="Sex")
     assert (task.classes, len(task.train) + len(task.test)) == (("FEMALE", "MALE"), 333)
-    assert {"Comments", "Individual ID", "Sample Number"} <= set(task.description["left_out"])
+    assert {"Comments", "Sample Number"} <= set(task.description["left_out"])
+    assert task.description["group"] == "Individual ID"
 
 
 def test_adult(tables):
@@ -293,7 +295,8 @@ def test_declared_classes_are_kept_as_they_are_spelt(save, clean, no, yes):
 
 
 def test_a_label_that_reads_as_missing_is_quoted(save, caplog):
-    load(save(text(edited(2, lambda cell: cell.replace("Bern", "NA")))), label="town")
+    path = save(text(edited(2, lambda cell: cell.replace("Bern", "NA"))))
+    load(path, label="town", classes=["Zürich", "Genève"])
     assert "'NA' means missing, unless data.classes lists it" in caplog.text
 
 
