@@ -53,7 +53,11 @@ def names_subjects(values: Values, at: int) -> bool:
             or (_ID_NAME.search(name) and count > 100)
             or (count >= 20 and len(set(map(len, cells))) == 1 and mostly(_CODE))
         )
-    return found and not column.take(counts[column.codes] > 1).map(is_missing).all()
+    if not found:
+        return False
+    # If one value alone repeats, it stands for "unknown".
+    repeated = column.take(counts[column.codes] > 1).counts()
+    return sum(not is_missing(value) for value in repeated) > 1
 
 
 def find_subjects(values: Values, named: Sequence[int], others: Sequence[int]) -> int | None:
