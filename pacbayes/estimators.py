@@ -18,12 +18,12 @@ from pacbayes.data.tables.cells import as_written, clean, is_missing, value_key
 from pacbayes.data.tables.files import read_frame
 from pacbayes.data.tables.load import load_frame
 from pacbayes.data.tables.table import is_frame
-from pacbayes.models.factories import completed_model, network_factory
+from pacbayes.models.factories import network_factory
 from pacbayes.report.report import write_report
 from pacbayes.risks import Risk, as_risk
 from pacbayes.risks.base import find_class
 from pacbayes.runs.folder import REPORT_FILE
-from pacbayes.runs.reopen import stored_model
+from pacbayes.runs.reopen import described_model
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.files import check_absent
 from pacbayes.training.settings import PosteriorSettings, PriorSettings, prior_settings
@@ -70,6 +70,7 @@ class _TableEstimator(BaseEstimator):
         write_report(folder)
 
     def _fit(self, X: Any, y: Any, groups: Any, risk: Risk, **options: Any) -> None:
+        risk = risk.for_labels(continuous=isinstance(self, RegressorMixin))
         if risk.regression != isinstance(self, RegressorMixin):
             other = "PACBayesRegressor" if risk.regression else "PACBayesClassifier"
             raise PACBayesError(f"risk={risk.name} belongs to {other}.")
@@ -86,8 +87,7 @@ class _TableEstimator(BaseEstimator):
         model: dict[str, Any] = (
             {"kind": "custom", "factory": self.network} if self.network else {"kind": "mlp"}
         )
-        model = completed_model(model, split.description, learnt=prior.learnt)
-        split.description["model"] = stored_model(model)
+        model = described_model(model, split, risk, learnt=prior.learnt)
         self.result_ = fit(
             network_factory(model, split.description),
             split,
@@ -169,9 +169,17 @@ class PACBayesClassifier(ClassifierMixin, _TableEstimator):
         return self
 
     def predict(self, X: Any) -> np.ndarray:
-        """The deployed network's label for each row of ``X``, as one of ``classes_``."""
+        """The deployed network's label for each row of ``X``, as one of ``classes_``.
+
+        It is ``None`` where the network abstains or refers the row. Under ``top_k`` a row has k
+        labels, and under ``coverage`` a list of them.
+        """
         rows = self._checked(X)
-        return self._values[self.result_.predict(rows).numpy()]
+        answers = self.result_.predict(rows).numpy()
+        if answers.dtype == bool:
+            return np.fromiter((self._values[row].tolist() for row in answers), object)
+        labels = self._values[answers]
+        return np.where(answers < 0, None, labels.astype(object)) if (answers < 0).any() else labels
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Calibrated estimates for ``X``, in the order of ``classes_``. No claim covers them."""
@@ -231,6 +239,9 @@ class PACBayesRegressor(RegressorMixin, _TableEstimator):
         return self
 
     def predict(self, X: Any) -> np.ndarray:
-        """The deployed network's prediction for each row of ``X``, in the label's units."""
+        """The deployed network's prediction for each row of ``X``, in the label's units.
+
+        Under ``coverage`` a row has the low and the high end of its interval.
+        """
         rows = self._checked(X)
         return self.result_.predict(rows).double().numpy()

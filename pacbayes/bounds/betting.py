@@ -6,7 +6,7 @@ then bounds the risk by the mean of φ, plus (KL + ln(1/δ))/(λn).
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -81,3 +81,24 @@ def sampled_betting_bound(
     rescaled = ((bet.phi(losses) - low) / (high - low)).clip(0, 1)
     limit = betting_limit(rescaled, counts, delta_sampling / len(GRID))
     return clip_up(bound(bet, low + (high - low) * limit))
+
+
+def balanced_bound(
+    *, errors: Sequence[int], sizes: Sequence[int], delta: float, log_ratio: float = 0.0
+) -> float:
+    """Bound on one network's balanced error, from its ``errors`` on classes of these ``sizes``.
+
+    With stakes κ/n for a class of n rows, one product of bets speaks of the mean over classes.
+    """
+    check_delta(delta)
+    if not min(sizes):
+        return 1.0
+    n, bounds = np.array(sizes), []
+    for bet in GRID:
+        by_class = Bet(bet.centre, bet.stake * n.min() / n)
+        right, wrong = by_class.phi(np.array([[0.0], [1.0]]))
+        mean_phi = float((right + (wrong - right) * errors / n).mean())
+        bounds.append(
+            bet.bound(mean_phi, nats=log_ratio, n=len(n) * n.min(), delta=delta / len(GRID))
+        )
+    return clip_up(min(bounds))

@@ -5,8 +5,9 @@ Which theorem applies depends on what was fixed before any count, so no choice h
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
-from pacbayes.bounds.betting import betting_bound
+from pacbayes.bounds.betting import balanced_bound, betting_bound
 from pacbayes.bounds.binomial import allowed_misses, clopper_pearson, exact_tail_bound
 from pacbayes.bounds.checks import check_count, require
 from pacbayes.bounds.theorems import Theorem, disintegrated_bound
@@ -24,9 +25,12 @@ from pacbayes.certificate.record import (
     Part,
 )
 from pacbayes.risks.base import Decision, Rate
+from pacbayes.risks.decisions import GRID
 from pacbayes.support.errors import PACBayesError
 
 CONTRADICTION_LEVEL = 0.001
+SIDE_CLAIMS = {"precision": "share of wrong alarms", "unanswered": "share left unanswered"}
+"""What a decision bounds beside its main claim, and together with it."""
 
 Key = tuple[str, str]
 """A predictor and a theorem."""
@@ -43,6 +47,8 @@ class Kind:
         bound: from one rate's counts to its bound in [0, 1], and the evidence to record. It is
             given the certificate with that rate's share of δ.
         rates: what it bounds. By default the risk's own rates, with equal shares of δ.
+        test: the theorem whose counts, on test rows, can contradict it.
+        worst: whether its bound is the largest of its parts' rather than their mean.
     """
 
     predictors: tuple[str, ...]
@@ -50,11 +56,15 @@ class Kind:
     evidence: Callable[[Certificate, str, Findings], Readings | None]
     bound: Callable[[Certificate, str, Rate, Evidence], tuple[float, Evidence]]
     rates: Callable[[Certificate, str], Sequence[Rate]] = lambda c, p: _equal_shares(c, p)
+    test: str | None = "test_set"
+    worst: bool = False
 
 
 def issued(c: Certificate, findings: Findings) -> Certificate:
     """``c`` with every claim that the findings support, and the caveat if they contradict one."""
-    c = replace(c, thresholds=findings.bound.thresholds(c))
+    cells = findings.bound.sample.subgroups
+    subgroups = {column: tuple(sorted(set(values.tolist()))) for column, values in cells.items()}
+    c = replace(c, thresholds=findings.bound.thresholds(c), subgroups=subgroups)
     c = with_claims(c, dict(evidence_of(c, findings)), seen=findings.seen)
     return replace(c, caveats=(*contradictions(c, c.checks + c.claims), *c.caveats))
 
@@ -68,8 +78,10 @@ def evidence_of(c: Certificate, findings: Findings) -> Iterator[tuple[Key, Readi
 
 def with_claims(c: Certificate, evidence: dict[Key, Readings], *, seen: bool) -> Certificate:
     """Counts on test rows that were ``seen`` in training give no claim, but can contradict one."""
-    claims = [make_claim(c, key, readings) for key, readings in evidence.items()]
-    withheld = [claim for claim in claims if claim.theorem == "test_set" and seen]
+    claims: list[Claim] = []
+    for key, readings in evidence.items():  # A claim may build on earlier ones.
+        claims.append(make_claim(replace(c, claims=tuple(claims)), key, readings))
+    withheld = [claim for claim in claims if is_test(claim) and seen]
     options = []
     for key, weight in candidates(c).items():
         if key not in evidence:
@@ -90,6 +102,11 @@ def with_claims(c: Certificate, evidence: dict[Key, Readings], *, seen: bool) ->
             threshold=next(iter(c.thresholds), None),
         ),
     )
+
+
+def is_test(claim: Claim) -> bool:
+    """Whether it is counted on test rows."""
+    return claim.theorem.endswith("test_set")
 
 
 def candidates(c: Certificate) -> dict[Key, float]:
@@ -123,7 +140,7 @@ def make_claim(c: Certificate, key: Key, readings: Readings) -> Claim:
     return Claim(
         predictor=predictor,
         theorem=theorem,
-        bound=randomized.mean_in_units(c, bounds),
+        bound=randomized.mean_in_units(c, [max(bounds)] if kind.worst else bounds),
         delta=c.delta,
         evidence={} if parts else first[0][1],
         parts=parts,
@@ -133,14 +150,17 @@ def make_claim(c: Certificate, key: Key, readings: Readings) -> Claim:
 
 def contradictions(c: Certificate, tests: Sequence[Claim]) -> Iterator[Caveat]:
     """One caveat, if a network's test risk is above its claim by more than chance allows."""
-    tested = {claim.predictor: claim for claim in tests if claim.theorem == "test_set"}
-    claims: list[Claim | Deployed] = [c.deployed, *(x for x in c.claims if x.theorem != "test_set")]
-    for claim in (claim for claim in claims if claim.predictor in tested):
+    tested = {(claim.predictor, claim.theorem): claim for claim in tests if is_test(claim)}
+    claims: list[Claim | Deployed] = [c.deployed, *c.claims]
+    for claim in claims:
+        if not (test := tested.get((claim.predictor, str(CLAIMS[claim.theorem].test)))):
+            continue
         parts = claim.parts or [Part(name="", bound=claim.bound)]
-        for part, *readings in zip(parts, *tested[claim.predictor].readings, strict=True):
-            level = CONTRADICTION_LEVEL / len(parts)
+        for part, *readings in zip(parts, *test.readings, strict=True):
+            level = CONTRADICTION_LEVEL / len(c.risk.of(claim.predictor).rates)
             least = c.risk.in_units(min(lower_limit(counts, level) for counts in readings))
             if least > part.bound:
+                what = SIDE_CLAIMS.get(claim.theorem, "risk")
                 where = f" on the class {part.name!r}" if part.name else ""
                 cause = (
                     "It has not carried forward to the later rows"
@@ -150,7 +170,7 @@ def contradictions(c: Certificate, tests: Sequence[Claim]) -> Iterator[Caveat]:
                 )
                 yield Caveat(
                     kind="contradicted",
-                    text=f"The test rows contradict this certificate. They put the risk of the "
+                    text=f"The test rows contradict this certificate. They put the {what} of the "
                     f"{PREDICTORS[claim.predictor]}{where} above {least:,.4f}, which is more than "
                     f"it claims. Do not quote it. {cause}.",
                 )
@@ -162,9 +182,18 @@ def _withheld(c: Certificate, claim: Claim) -> Claim:
     return replace(claim, bound=c.risk.ceiling, parts=parts)
 
 
-def _equal_shares(c: Certificate, predictor: str) -> list[Rate]:
-    rates = c.risk.of(predictor).rates
+def _rates(c: Certificate, predictor: str, claim: str = "holdout") -> list[Rate]:
+    return [rate for rate in c.risk.of(predictor).rates if rate.claim == claim]
+
+
+def _equal_shares(c: Certificate, predictor: str, claim: str = "holdout") -> list[Rate]:
+    rates = _rates(c, predictor, claim)
     return [Rate(rate.name, 1 / len(rates)) for rate in rates]
+
+
+def _share_of(c: Certificate, predictor: str) -> float:
+    """A further claim about whichever network is deployed gets that network's share of δ."""
+    return next((share for key, share in candidates(c).items() if key[0] == predictor), 0.0)
 
 
 def _checked(c: Certificate, predictor: str, counts: Evidence) -> Evidence:
@@ -255,9 +284,83 @@ def _disagreement(c: Certificate, _: str, rate: Rate, counts: Evidence) -> tuple
     return min(base + limit, 1.0), {"disagreements": differ, "rows": rows} | derived
 
 
-def _with_ratio(c: Certificate, predictor: str, found: Findings) -> Readings:
-    ratio = {"log_ratio": found.log_ratio}
-    return [[counts | ratio for counts in each] for each in found.bound.counts(c, predictor)]
+def _balanced(c: Certificate, predictor: str, *_: object) -> tuple[float, Evidence]:
+    drawn = predictor == "draw"
+    if (claim := c.claim(predictor, "disintegrated" if drawn else "holdout")) is None:
+        raise PACBayesError(f"The claim on each class of {predictor} is missing.")
+    delta = c.budget.draw if drawn else c.budget.holdout
+    bounds = (
+        balanced_bound(
+            errors=[counts["errors"] for counts in classes],
+            sizes=[counts["rows"] for counts in classes],
+            log_ratio=classes[0].get("log_ratio", 0.0),
+            delta=delta,
+        )
+        for classes in claim.readings
+    )
+    return max(bounds), {"delta_spent": delta}
+
+
+def _subgroup_rates(c: Certificate, predictor: str) -> list[Rate]:
+    share = _share_of(c, predictor) / len(c.subgroups)
+    return [
+        Rate(
+            f"{column}={value}" + (rate.name and f", {rate.name}"), share * rate.share / len(values)
+        )
+        for column, values in c.subgroups.items()
+        for value in values
+        for rate in _equal_shares(c, predictor)
+    ]
+
+
+def _subgroup_counts(c: Certificate, predictor: str, found: Findings) -> Readings:
+    cells = found.bound.sample.subgroups
+    if missing := c.subgroups.keys() - cells.keys():
+        raise PACBayesError(f"This run has claims on the subgroups of {min(missing)!r}. Pass them.")
+    among = [cells[column] == value for column, values in c.subgroups.items() for value in values]
+    return _bound_counts(c, predictor, found, among)
+
+
+def _subgroup(
+    c: Certificate, predictor: str, rate: Rate, counts: Evidence
+) -> tuple[float, Evidence]:
+    if predictor == "draw":
+        return _draw(c, predictor, rate, counts)
+    evidence = _checked(c, predictor, counts)
+    # A threshold saw these rows. It is on the grid, or else the count only grows with it, and then
+    # one of the subgroup's own order statistics has the same count and no lower risk.
+    tried = max(evidence["rows"] + 1, len(GRID)) if c.thresholds else 1
+    return _unseen(c, evidence, c.budget.holdout / tried)
+
+
+def _bound_counts(
+    c: Certificate, predictor: str, found: Findings, among: Sequence[Any] = (True,)
+) -> Readings:
+    ratio = {"log_ratio": found.log_ratio} if predictor == "draw" else {}
+    readings = found.bound.counts(c, predictor, among=among)
+    return [[counts | ratio for counts in reading] for reading in readings]
+
+
+def _side_claims(name: str) -> dict[str, Kind]:
+    """One of ``SIDE_CLAIMS``, on the bound rows and on the test rows."""
+    return {
+        name: Kind(
+            ("prior",),
+            lambda c, p: bool(_rates(c, p, name)),
+            lambda c, p, found: found.bound.counts(c, p, name),
+            _holdout,
+            rates=lambda c, p: _rates(c, p, name),
+            test=f"{name}_test_set",
+        ),
+        f"{name}_test_set": Kind(
+            ("prior",),
+            lambda c, p: bool(_rates(c, p, name) and c.digests.test_rows),
+            lambda c, p, found: found.test.counts(c, p, name) if found.test else None,
+            _test_set,
+            rates=lambda c, p: _equal_shares(c, p, name),
+            test=None,
+        ),
+    }
 
 
 def _plain_error(c: Certificate, predictor: str) -> bool:
@@ -265,7 +368,7 @@ def _plain_error(c: Certificate, predictor: str) -> bool:
 
 
 CLAIMS = {
-    "disintegrated": Kind(("draw",), lambda c, _: c.bound is not None, _with_ratio, _draw),
+    "disintegrated": Kind(("draw",), lambda c, _: c.bound is not None, _bound_counts, _draw),
     "factor_two": Kind(
         ("vote", "mean"),
         _plain_error,
@@ -281,9 +384,9 @@ CLAIMS = {
     "holdout": Kind(
         ("prior",),
         lambda c, _: c.prior.epsilon is None,  # A private prior saw the bound rows.
-        lambda c, predictor, found: found.bound.counts(c, predictor),
+        _bound_counts,
         _holdout,
-        rates=lambda c, predictor: c.risk.of(predictor).rates,
+        rates=_rates,
     ),
     "test_set": Kind(
         ("draw", "mean", "prior"),
@@ -292,5 +395,30 @@ CLAIMS = {
         ),
         lambda c, predictor, found: found.test.counts(c, predictor) if found.test else None,
         _test_set,
+        test=None,
+    ),
+    **_side_claims("precision"),
+    **_side_claims("unanswered"),
+    "balanced": Kind(
+        ("prior", "draw"),
+        # Its stakes read the classes' sizes, and it takes each unit to have one class.
+        lambda c, p: (
+            len(c.risk.rates) > 1
+            and bool(_share_of(c, p))
+            and not (c.thresholds or c.split.groups or c.split.in_time or c.prior.epsilon)
+        ),
+        lambda c, p, found: [[{}]],
+        _balanced,
+        rates=lambda c, p: [Rate(share=_share_of(c, p))],
+        test=None,
+    ),
+    "subgroups": Kind(
+        ("prior", "draw"),
+        lambda c, p: bool(c.subgroups and _share_of(c, p)),
+        _subgroup_counts,
+        _subgroup,
+        rates=_subgroup_rates,
+        test=None,
+        worst=True,
     ),
 }

@@ -1,6 +1,6 @@
 """Counting a fixed predictor's losses, and what such counts show."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,17 +71,21 @@ class Scored:
         masks = self._sample(c, decision).masks
         return decision.choose([(outputs[m], labels[m]) for m in masks], c.budget.holdout)
 
-    def counts(self, c: Certificate, predictor: str, among: Any = True) -> Readings:
-        """For all the rates of the predictor's risk, on the rows that ``among`` marks."""
+    def counts(
+        self, c: Certificate, predictor: str, claim: str = "holdout", among: Sequence[Any] = (True,)
+    ) -> Readings:
+        """For the rates of that claim, within each of the sets of rows that ``among`` marks."""
         risk, outputs = c.risk.of(predictor), self.outputs[predictor]
         if isinstance(risk, Decision):
             outputs = risk.decide(outputs, c.thresholds)
         sample = self._sample(c, risk)
-        counted = risk.counted(outputs, sample.labels)
+        counted = zip(risk.rates, risk.counted(outputs, sample.labels), strict=True)
+        own = [pair for rate, pair in counted if rate.claim == claim]
         return [
             [
-                Population.of(mask & reading & among, sample.groups).counts(losses, risk.levels)
-                for mask, losses in counted
+                Population.of(mask & reading & rows, sample.groups).counts(losses, risk.levels)
+                for rows in among
+                for mask, losses in own
             ]
             for reading in sample.masks
         ]

@@ -12,9 +12,9 @@ FORMAT = 3
 ADDED = {
     2: "deployed caveats risk unit parts strata also prior.family prior.learn_std prior.std_steps "
     "split.groups claims.parts",
-    3: "digest scope classes draw_share draw_theorem thresholds checks distinct also.distinct "
-    "claims.distinct prior.keeps_wrappers split.duplicates split.distinct split.earlier "
-    "split.period digests.encoder",
+    3: "digest scope classes draw_share draw_theorem thresholds subgroups checks distinct "
+    "also.distinct claims.distinct prior.keeps_wrappers split.duplicates split.distinct "
+    "split.earlier split.period digests.encoder",
 }
 """The fields that each format added."""
 

@@ -249,6 +249,7 @@ class Certificate(_Strict):
     draw_share: Annotated[float, Field(ge=0, le=1)] = 0.0
     draw_theorem: Literal["exact_tail", "betting", "pac_bayes"] | None = None
     thresholds: tuple[float, ...] = ()
+    subgroups: dict[str, tuple[str, ...]] = field(default_factory=dict, hash=False)
     claims: tuple[Claim, ...] = field(default=(), repr=False)
     checks: tuple[Claim, ...] = field(default=(), repr=False)
 

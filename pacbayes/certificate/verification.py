@@ -7,7 +7,14 @@ from dataclasses import dataclass, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pacbayes.certificate.claims import candidates, contradictions, make_claim, with_claims
+from pacbayes.certificate.claims import (
+    CLAIMS,
+    SIDE_CLAIMS,
+    candidates,
+    contradictions,
+    make_claim,
+    with_claims,
+)
 from pacbayes.certificate.digests import (
     arrays_digest,
     bytes_digest,
@@ -174,7 +181,7 @@ def _check_counts(c: Certificate, found: Mismatches) -> None:
     sizes = [c.n] if c.split.distinct is None else [c.n, c.split.distinct]
     counted = {"parts": [[t.n for t in each] for each in trials_of(c)]} if c.bound else {}
     for index, claim in enumerate(c.claims):
-        if claim.theorem in ("holdout", "disintegrated"):
+        if claim.theorem in ("holdout", "disintegrated") and (claim.parts or not c.thresholds):
             rows = [[counts.get("rows", -1) for counts in each] for each in claim.readings]
             counted[f"claims[{index}].evidence.rows"] = rows
         if c.claim(claim.predictor, claim.theorem) is not claim:
@@ -192,10 +199,13 @@ def _check_counts(c: Certificate, found: Mismatches) -> None:
         if not whole:
             found.append(f"{field}: the sizes {readings} do not make up n = {sizes}")
     # Leaving out a count on the test rows would hide a contradiction.
-    tested = {claim.predictor for claim in c.claims + c.checks if claim.theorem == "test_set"}
-    for predictor, _ in candidates(c) if c.digests.test_rows else ():
-        if predictor not in tested:
-            found.append(f"claims lacks the test_set claim of {predictor}")
+    present = {(claim.predictor, claim.theorem) for claim in c.claims + c.checks}
+    for predictor, _ in candidates(c):
+        for theorem, kind in CLAIMS.items():
+            needed = theorem.endswith("test_set") or theorem in (*SIDE_CLAIMS, "subgroups")
+            needed = needed and predictor in kind.predictors and kind.applies(c, predictor)
+            if needed and (predictor, theorem) not in present:
+                found.append(f"claims lacks the {theorem} claim of {predictor}")
 
 
 def _check_arithmetic(c: Certificate, found: Mismatches) -> Certificate:

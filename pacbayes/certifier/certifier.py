@@ -193,7 +193,7 @@ class Certifier:
 
     def _unknown_labels(self, labels: np.ndarray) -> Iterator[Caveat]:
         risk = self.prior.risk
-        by_class = len(risk.rates) > 1
+        by_class = bool(risk.rates[0].name)
         classes = len(risk.rates) if by_class else self.scores["prior"].shape[1]
         if not risk.regression and (beyond := int((labels >= classes).sum())):
             yield Caveat(

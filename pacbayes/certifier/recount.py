@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from pacbayes.certificate import Certificate, Claim, Verification, randomized
-from pacbayes.certificate.claims import evidence_of
+from pacbayes.certificate.claims import evidence_of, is_test
 from pacbayes.certificate.evidence import Findings, Scored
 from pacbayes.certificate.migration import records_caveats
 from pacbayes.certificate.record import Trials
@@ -173,7 +173,7 @@ class _Replay:
         thresholds = findings.bound.thresholds(c)
         if not (self.changes and np.allclose(c.thresholds, thresholds, ROUNDING, ROUNDING * scale)):
             self.found.compare("thresholds", c.thresholds, thresholds, "recounting")
-        if findings.seen and any(claim.theorem == "test_set" for claim in c.claims):
+        if findings.seen and any(map(is_test, c.claims)):
             self.found.append("claims holds test_set claims, but those rows were seen in training")
         recounted = dict(evidence_of(c, findings))
         for index, claim in enumerate(c.claims + c.checks):
@@ -181,9 +181,7 @@ class _Replay:
             if readings is None or len(readings) != len(claim.readings):
                 self.found.append(f"claims[{index}]: the conditions of {claim.theorem} do not hold")
                 continue
-            scored = (
-                findings.test if index >= len(c.claims) or claim.theorem == "test_set" else None
-            )
+            scored = findings.test if is_test(claim) else None
             for recorded, counts in zip(chain(*claim.readings), chain(*readings), strict=True):
                 for key, new in counts.items():
                     path, old = f"claims[{index}].evidence.{key}", recorded.get(key)

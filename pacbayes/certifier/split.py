@@ -107,6 +107,11 @@ class SealedSplit:
 
     def settled(self, risk: Risk) -> Risk:
         """The risk with nothing left open, if these rows suit it."""
+        labels = self.scored.labels
+        numbered = labels.dtype.kind != "f" and labels.max() <= max(
+            1.1 * len(np.unique(labels)), 50
+        )
+        risk = risk.for_labels(continuous=not (self.classes or numbered))
         for sample in filter(None, (self.scored, self.tested)):
             risk.check_labels(sample.labels)
         if self.unlabelled is not None and not (risk.plain_error and not self.record.groups):

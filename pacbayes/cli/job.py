@@ -11,12 +11,12 @@ from hydra.utils import instantiate
 from pacbayes.api import fit
 from pacbayes.cli.hydra_app import one_line
 from pacbayes.data.synthetic import MarginDistribution
-from pacbayes.models.factories import completed_model, network_factory
+from pacbayes.models.factories import network_factory
 from pacbayes.report.terminal import print_summary
 from pacbayes.risks import as_risk
 from pacbayes.runs.config import Config
 from pacbayes.runs.folder import RunFolder
-from pacbayes.runs.reopen import stored_model
+from pacbayes.runs.reopen import described_model
 from pacbayes.runs.result import Result
 from pacbayes.studies.truth import true_risks
 from pacbayes.support.errors import PACBayesError, import_named
@@ -32,9 +32,8 @@ def run_job(config: Config, folder: Path, sweep: str | None) -> None:
     affine = Affine(**config.augment)
     dashboard, loggers = _loggers(config)
     split = config.split()
-    model = completed_model(config.model, split.description, learnt=prior.learnt)
+    model = described_model(config.model, split, as_risk(config.risk), learnt=prior.learnt)
     config_as_run = config.model_copy(update={"model": model})
-    split.description["model"] = stored_model(model)
     if model["kind"] == "hf":
         prior = _for_encoder(prior, model)
     result = fit(

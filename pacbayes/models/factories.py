@@ -73,7 +73,7 @@ def network_factory(
     When ``restoring``, stored tensors are about to be loaded, so none is fetched or fitted.
     """
     options = {key: value for key, value in model.items() if key not in ("kind", "gaussian")}
-    kind, shape, classes = model.get("kind"), tuple(inputs["shape"]), len(inputs["classes"]) or 1
+    kind, shape, classes = model.get("kind"), tuple(inputs["shape"]), _output_count(inputs)
     if kind not in BUILDERS:
         raise PACBayesError(f"model={kind} is not one of {', '.join(BUILDERS)}.")
     standardize = kind in STANDARD and options.pop("standardize", True)
@@ -103,6 +103,10 @@ def network_factory(
         return nn.Sequential(OrderedDict({"preprocess": first} | layers))
 
     return make_network
+
+
+def _output_count(inputs: Mapping[str, Any]) -> int:
+    return inputs.get("outputs") or len(inputs["classes"]) or 1
 
 
 def custom_network(

@@ -3,6 +3,7 @@
 from typing import Any, get_args
 
 from pacbayes.risks.base import Risk
+from pacbayes.risks.decisions import Coverage, Selective
 from pacbayes.risks.losses import (
     AbsoluteError,
     ClassError,
@@ -19,14 +20,27 @@ __all__ = [
     "AbsoluteError",
     "ClassError",
     "Cost",
+    "Coverage",
     "CrossEntropy",
     "Error",
+    "Selective",
     "SquaredError",
     "TopK",
     "Within",
 ]
 
-AnyRisk = Error | ClassError | Cost | TopK | CrossEntropy | AbsoluteError | SquaredError | Within
+AnyRisk = (
+    Error
+    | ClassError
+    | Cost
+    | TopK
+    | CrossEntropy
+    | AbsoluteError
+    | SquaredError
+    | Within
+    | Selective
+    | Coverage
+)
 SecondRisk = Error | TopK | CrossEntropy
 """The risks that need nothing from the rows but their labels' numbers."""
 

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from decimal import ROUND_CEILING, Decimal, localcontext
 from typing import Annotated, Any, ClassVar
@@ -102,6 +102,19 @@ class Risk(Settings):
         """The risk that applies to the outputs of ``predictor``."""
         return self.decision if predictor == "prior" and self.decision else self
 
+    @property
+    def label_is_number(self) -> bool | None:
+        """How a file's labels are to be read. None leaves it to whether they look continuous."""
+        return self.regression
+
+    @property
+    def output_count(self) -> int:
+        """How many outputs a built-in network should give, or 0 for one a class."""
+        return 0
+
+    def for_labels(self, *, continuous: bool) -> "Risk":
+        return self
+
     def settled(self, classes: Sequence[str], prior_labels: np.ndarray, *, named: bool) -> "Risk":
         """This risk with nothing left open. Unless ``named``, the ``classes`` are only numbers."""
         return self
@@ -132,9 +145,13 @@ class Risk(Settings):
         """What ``predict`` gives: each row's class or, from a single output, its number."""
         return outputs[:, 0] if outputs.shape[1] == 1 else outputs.argmax(1)
 
+    def class_scores(self, outputs: Array) -> Array:
+        """The outputs that stand for classes."""
+        return outputs
+
     def columns(self, outputs: np.ndarray, classes: Sequence[str]) -> dict[str, list[Any]]:
         """The answers by name. The last column is the one that the claim is about."""
-        answers = Risk.answers(self, outputs)
+        answers = self.answers(outputs)
         return {"prediction": list(answers) if self.regression else names_of(answers, classes)}
 
     def measurements(self, outputs: np.ndarray, labels: np.ndarray) -> dict[str, float]:
@@ -154,7 +171,7 @@ class Risk(Settings):
     def description(self) -> str:
         return self.title.format(**dict(self))
 
-    def sentence(self, bound: float, parts: dict[str, float], inputs: str) -> str:
+    def sentence(self, bound: float, parts: Mapping[str, float], inputs: str) -> str:
         """What a network does to ``inputs``. ``parts`` has the bounds of the named rates."""
         numbers = {"percent": percent(bound), "bound": self.printed(min(bound, self.ceiling))}
         return self.predicate.format(inputs=inputs, **numbers, **dict(self))
@@ -192,6 +209,23 @@ class Decision(Risk):
 
     def check_enough(self, labels: np.ndarray, delta: float) -> None:
         """Refuse limits that no network could meet on bound rows with these labels."""
+        raise NotImplementedError
+
+    def trade_off(
+        self, outputs: np.ndarray, labels: np.ndarray, thresholds: Sequence[float]
+    ) -> dict[str, list[float]]:
+        """The ``measurements`` at other thresholds. The middle ones are of these."""
+        steps = np.linspace(-1, 1, 41) * (1 if self.regression else 4)
+        moved = (self.decide(outputs, [t + step for t in thresholds]) for step in steps.tolist())
+        points = [self.measurements(decided, labels) for decided in moved]
+        return {name: [point[name] for point in points] for name in points[0]}
+
+    def further(self, bounds: Mapping[str, float]) -> str:
+        """A sentence on the claims that hold together with the main one, given their ``bounds``."""
+        return ""
+
+    def rule(self, thresholds: Sequence[float]) -> str:
+        """The decision in words, for a model that only its owner can run."""
         raise NotImplementedError
 
 
@@ -233,6 +267,11 @@ def names_of(labels: np.ndarray, classes: Sequence[str]) -> list[Any]:
 
 def percent(bound: float) -> str:
     return f"{Decimal(format_up(min(bound, 1))) * 100:.2f}%"
+
+
+def at_least(share: float) -> str:
+    """A lower limit, rounded down."""
+    return f"{math.floor(round(share * 1e4, 8)) / 100:.2f}%"
 
 
 def find_class(name: str | float, classes: Sequence[str], *, key: str) -> int:

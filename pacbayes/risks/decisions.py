@@ -1,63 +1,393 @@
-"""Risks with a threshold that the bound rows set. It belongs to the hold-out claim alone."""
+"""Risks with a threshold that the bound rows set. It belongs to the hold-out claim alone.
 
-from collections.abc import Sequence
+A limit on misses is met by an order statistic (Vovk 2012; Tong, Feng and Li 2018). A limit on the
+errors among answers is met by testing thresholds in a fixed order (Angelopoulos et al. 2021).
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 import numpy as np
 
-from pacbayes.bounds.binomial import allowed_misses, positives_needed
-from pacbayes.risks.base import Array, Decision, Rate, Readings, like
+from pacbayes.bounds.binomial import allowed_misses, binary_kl, clopper_pearson, positives_needed
+from pacbayes.risks.base import (
+    Array,
+    Decision,
+    Rate,
+    Readings,
+    Risk,
+    Share,
+    at_least,
+    in_float64,
+    library,
+    like,
+    log_softmax,
+    names_of,
+    of_true_class,
+    percent,
+)
 from pacbayes.support.errors import PACBayesError
+
+GRID = (-100.0, *np.float32(2.5 * np.sinh(np.linspace(-2.5, 2.5, 120))).tolist())
+"""The thresholds that may be tested, as log odds. The first accepts every row."""
+STARTS = (0.999, 0.98, 0.9, 0.7, 0.4)
+"""The probabilities from which a walk down the grid starts."""
+LEAST_CONFIDENCE = 0.05
+"""Below it, a network that may abstain answers either every row or none."""
+MORE_ROWS = "Add such rows, lower data.test_fraction or prior.fraction, or loosen the limit."
+
+
+class Selective(Decision):
+    """Answer only when confident. The claims bound the error among answers, and their share.
+
+    Attributes:
+        max_error: the largest share of answers that may be wrong.
+    """
+
+    name: Literal["selective"] = "selective"
+    title, needs_logits = "error among answers", True
+    predicate = "is wrong on at most {percent} of the {inputs} that it answers"
+    max_error: Share
+
+    @property
+    def rates(self) -> tuple[Rate, ...]:
+        errors = Rate(share=0.9 / len(STARTS), limit=self.max_error)
+        return errors, Rate(share=0.1 / len(GRID), claim="unanswered")
+
+    def decide(self, outputs: Array, thresholds: Sequence[float]) -> Array:
+        """Log probabilities, and a last column that is the highest where it abstains."""
+        xp, scores = library(outputs), log_softmax(outputs)
+        least = xp.full_like(scores[:, :1], -float(np.logaddexp(0, -thresholds[0])))
+        return xp.concatenate([scores, least], 1)
+
+    def class_scores(self, outputs: Array) -> Array:
+        return outputs[:, :-1]
+
+    def answers(self, outputs: Array) -> Array:
+        return _class_or_none(outputs, outputs.shape[1] - 1)
+
+    def losses(self, outputs: Array, labels: Array) -> Array:
+        return self.answers(outputs) != labels
+
+    def counted(self, outputs: np.ndarray, labels: np.ndarray) -> list[tuple[Array, Array]]:
+        answered = self.answers(outputs) >= 0
+        everyone = np.ones(len(labels), bool)
+        return [(answered, self.whole_losses(outputs, labels)), (everyone, 1 - answered)]
+
+    def check_enough(self, labels: np.ndarray, delta: float) -> None:
+        _allowed(self.rates[0], len(labels), delta, f"risk.max_error={self.max_error}")
+
+    def choose(self, readings: Readings, delta: float) -> tuple[float, ...]:
+        grid = [GRID[0], *(z for z in GRID if _probability(z) >= LEAST_CONFIDENCE)]
+        return (_widest(self, 0, grid, readings, delta, f"risk.max_error={self.max_error}"),)
+
+    def measurements(self, outputs: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+        (answered, wrong), _ = self.counted(outputs, labels)
+        return {"share answered": _mean(answered), "error among answers": _mean(wrong[answered])}
+
+    def further(self, bounds: Mapping[str, float]) -> str:
+        return f"It also answers at least {at_least(1 - bounds['unanswered'])} of them"
+
+    def rule(self, thresholds: Sequence[float]) -> str:
+        return (
+            f"Answer if the likeliest class has a probability of at least {_shown(thresholds[0])}"
+        )
+
+
+class Coverage(Decision):
+    """Give a set of classes, or an interval, that seldom misses the label.
+
+    Attributes:
+        max_miss: the largest share of rows whose label may be missed.
+        interval: whether to give an interval. By default a continuous label gets one. Its width
+            follows the row if the network gives three numbers: a prediction, a low and a high end.
+    """
+
+    name: Literal["coverage"] = "coverage"
+    title, needs_logits = "share of labels missed", True
+    max_miss: Share
+    interval: bool | None = None
+
+    @property
+    def regression(self) -> bool:  # type: ignore[override]
+        return bool(self.interval)
+
+    @property
+    def label_is_number(self) -> bool | None:
+        return self.interval
+
+    @property
+    def output_count(self) -> int:
+        return 3 * self.regression
+
+    def for_labels(self, *, continuous: bool) -> Risk:
+        return self.model_copy(update={"interval": continuous}) if self.interval is None else self
+
+    @property
+    def rates(self) -> tuple[Rate, ...]:
+        return (Rate(limit=self.max_miss),)
+
+    def shape_problem(self, shape: Sequence[int], classes: int) -> str | None:
+        with_ends = self.interval and tuple(shape[1:]) == (3,)
+        return None if with_ends else super().shape_problem(shape, classes)
+
+    def decide(self, outputs: Array, thresholds: Sequence[float]) -> Array:
+        """A prediction, a low and a high end; or for each class a score, from 0 if in the set."""
+        if not self.interval:
+            return log_softmax(outputs) - thresholds[0]
+        centre, (below, above), factor = outputs[:, :1], _spreads(outputs), math.exp(thresholds[0])
+        ends = [centre, centre - factor * below, centre + factor * above]
+        return library(outputs).concatenate(ends, 1)
+
+    def answers(self, outputs: Array) -> Array:
+        return outputs[:, 1:] if self.interval else outputs >= 0
+
+    def columns(self, outputs: np.ndarray, classes: Sequence[str]) -> dict[str, list[Any]]:
+        if self.interval:
+            return dict(zip(("prediction", "low", "high"), map(list, outputs.T), strict=True))
+        ranked = zip((-outputs).argsort(1), (outputs >= 0).sum(1), strict=True)
+        sets = [names_of(order[:size], classes) for order, size in ranked]
+        return {"prediction": names_of(outputs.argmax(1), classes), "set": sets}
+
+    def losses(self, outputs: Array, labels: Array) -> Array:
+        if self.interval:
+            return (labels < in_float64(outputs[:, 1])) | (labels > in_float64(outputs[:, 2]))
+        own, known = of_true_class(outputs, labels)
+        return (own < 0) | ~known
+
+    def check_enough(self, labels: np.ndarray, delta: float) -> None:
+        self._misses(len(labels), delta)
+
+    def choose(self, readings: Readings, delta: float) -> tuple[float, ...]:
+        thresholds = [
+            self._threshold(*rows, self._misses(len(rows[1]), delta)) for rows in readings
+        ]
+        return ((max if self.interval else min)(thresholds),)
+
+    def measurements(self, outputs: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+        answers, missed = self.answers(outputs), _mean(self.losses(outputs, labels))
+        if self.interval:
+            return {"mean width": _mean(answers[:, 1] - answers[:, 0]), self.title: missed}
+        return {"mean size of a set": _mean(answers.sum(1)), self.title: missed}
+
+    def sentence(self, bound: float, parts: Mapping[str, float], inputs: str) -> str:
+        answer = "an interval" if self.interval else "a set of classes"
+        return f"gives {answer} that misses the label for at most {percent(bound)} of {inputs}"
+
+    def rule(self, thresholds: Sequence[float]) -> str:
+        value = f"{math.exp(thresholds[0]):.8g}"
+        if self.interval:
+            return f"Go {value} either way from the prediction, times its spread if it has one"
+        return f"Take every class with a probability of at least {value}"
+
+    def _misses(self, rows: int, delta: float) -> int:
+        return _allowed(self.rates[0], rows, delta, f"risk.max_miss={self.max_miss}")
+
+    def _threshold(self, outputs: np.ndarray, labels: np.ndarray, misses: int) -> float:
+        if self.interval:
+            errors, (below, above) = labels - in_float64(outputs[:, 0]), _spreads(outputs)
+            scores = np.log(np.maximum(-errors / below[:, 0], errors / above[:, 0]) + 1e-30)
+        else:
+            own, known = of_true_class(log_softmax(outputs), labels)
+            scores = np.where(known, -own, 200)
+        # A little wider, so that ties are covered however the arithmetic rounds.
+        for margin in np.geomspace(1e-5, 10, 25):
+            threshold = float(np.sort(scores)[-1 - misses] + margin) * (1 if self.interval else -1)
+            if self.losses(self.decide(outputs, [threshold]), labels).sum() <= misses:
+                return threshold
+        raise PACBayesError(f"No threshold misses as few labels as risk.max_miss={self.max_miss}.")
 
 
 class Alarms(Decision):
-    """``ClassError`` with a limit on misses (Tong, Feng and Li 2018)."""
+    """``ClassError`` with a limit on misses, on precision, or on both with unsure rows referred.
+
+    The first threshold is the log odds from which it raises an alarm, and the last is that below
+    which it clears a row.
+    """
 
     name: str = "alarms"
     classes: tuple[str, ...]
     positive: int
-    max_miss: float
+    max_miss: float | None
+    min_precision: float | None
+
+    @property
+    def needs_logits(self) -> bool:  # type: ignore[override]
+        return self.min_precision is not None
 
     @property
     def rates(self) -> tuple[Rate, ...]:
-        # The threshold never saw the negative rows, so their bound pays nothing for it.
-        misses = Rate(self.classes[self.positive], 0.5, limit=self.max_miss, order_statistic=True)
-        alarms = Rate(self.classes[1 - self.positive], 0.5)
-        return (alarms, misses) if self.positive else (misses, alarms)
+        """The order statistic never saw the negative rows. Other thresholds are paid for."""
+        negative, positive = (self.classes[label ^ self.positive] for label in (1, 0))
+        share = 0.4 if self.min_precision else 0.5
+        misses = Rate(positive, share, limit=self.max_miss, order_statistic=True)
+        alarms, further, tried = Rate(negative, 0.5), [], 0.1 / len(GRID)
+        if self.min_precision:
+            alarms, limit = Rate(negative, tried), 1 - self.min_precision
+            share = (0.4 if self.max_miss else 0.8) / len(STARTS)
+            further.append(Rate(share=share, claim="precision", limit=limit))
+            if self.max_miss:
+                further.append(Rate(share=tried / len(GRID), claim="unanswered"))
+            else:
+                misses = Rate(positive, tried)
+        return (*((alarms, misses) if self.positive else (misses, alarms)), *further)
+
+    def decide(self, outputs: Array, thresholds: Sequence[float]) -> Array:
+        """The logits, shifted, and perhaps a third column that is the highest where it refers."""
+        xp, shift = library(outputs), thresholds[0] * np.eye(2)[self.positive]
+        shifted = outputs - like(shift, outputs, outputs.dtype)
+        if len(thresholds) == 1:
+            return shifted
+        clear = shifted[:, 1 - self.positive]
+        gap = shifted[:, self.positive] - clear
+        refer = clear + xp.minimum(gap + (thresholds[0] - thresholds[1]), -gap)
+        return xp.concatenate([shifted, refer[:, None]], 1)
+
+    def class_scores(self, outputs: Array) -> Array:
+        return outputs[:, :2]
+
+    def answers(self, outputs: Array) -> Array:
+        return _class_or_none(outputs, 2)
 
     def losses(self, outputs: Array, labels: Array) -> Array:
-        return outputs.argmax(1) != labels
+        """A referred row is neither a miss nor a false alarm."""
+        return (self.answers(outputs) != labels) & (self.answers(outputs) >= 0)
 
-    def masks(self, labels: np.ndarray) -> list[np.ndarray]:
-        return [labels == 0, labels == 1]
+    def counted(self, outputs: np.ndarray, labels: np.ndarray) -> list[tuple[Array, Array]]:
+        answers, wrong = self.answers(outputs), self.whole_losses(outputs, labels)
+        masks = (labels == 0, labels == 1, answers == self.positive)
+        referred = np.ones(len(labels), bool), (answers < 0) * 1
+        return [*((mask, wrong) for mask in masks), referred][: len(self.rates)]
 
     def shape_problem(self, shape: Sequence[int], classes: int) -> str | None:
-        problem = f"it gives {shape[-1]} logits, and the threshold of risk.max_miss needs two"
+        problem = f"it gives {shape[-1]} logits, and the threshold of risk.positive needs two"
         return None if tuple(shape[1:]) == (2,) else problem
 
     def check_enough(self, labels: np.ndarray, delta: float) -> None:
-        self._misses_allowed(int((labels == self.positive).sum()), delta)
+        positives = int((labels == self.positive).sum())
+        for rate in (rate for rate in self.rates if rate.limit):
+            _allowed(rate, positives, delta, self._key(rate), self.classes[self.positive])
 
     def choose(self, readings: Readings, delta: float) -> tuple[float, ...]:
-        thresholds = []
-        for outputs, labels in readings:
-            logits = outputs[labels == self.positive].astype(np.float64)
-            scores = np.sort(logits[:, self.positive] - logits[:, 1 - self.positive])
-            # A little lower, so that ties are flagged however the network's arithmetic rounds.
-            margin = 1e-5 * np.abs(logits).max(initial=1e-3)
-            thresholds.append(scores[self._misses_allowed(len(scores), delta)] - margin)
-        return (float(np.float32(min(thresholds))),)
+        clear = [self._clear_below(*rows, delta) for rows in readings if self.max_miss]
+        if not self.min_precision:
+            return (min(clear),)
+        alarm = _widest(self, 2, GRID, readings, delta, self._key(self.rates[2]))
+        if not clear:
+            return (alarm,)
+        # On the grid too, so that the share referred is paid for.
+        return alarm, max((z for z in GRID if z <= min(alarm, *clear)), default=-1e30)
 
-    def decide(self, outputs: Array, thresholds: Sequence[float]) -> Array:
-        """Lowers the positive class's logit, so that it wins from that margin on."""
-        return outputs - like(thresholds[0] * np.eye(2)[self.positive], outputs, outputs.dtype)
+    def measurements(self, outputs: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+        answers, positive = self.answers(outputs), labels == self.positive
+        alarm = answers == self.positive
+        figures = {"share of positives alarmed": _mean(alarm[positive])}
+        figures["precision"] = _mean(positive[alarm])
+        return figures | ({"share referred": _mean(answers < 0)} if outputs.shape[1] > 2 else {})
 
-    def _misses_allowed(self, positives: int, delta: float) -> int:
-        misses = allowed_misses(positives=positives, limit=self.max_miss, delta=delta / 2)
-        if misses is None:
-            needed = positives_needed(limit=self.max_miss, delta=delta / 2)
-            raise PACBayesError(
-                f"risk.max_miss={self.max_miss} takes at least {needed} bound rows of the class "
-                f"{self.classes[self.positive]!r}, and there are {positives}. Add such rows, lower "
-                "data.test_fraction or prior.fraction, or raise the limit."
-            )
-        return misses
+    def further(self, bounds: Mapping[str, float]) -> str:
+        if not self.min_precision:
+            return ""
+        text = f"Also, at least {at_least(self.min_precision)} of its alarms are right"
+        if not self.max_miss:
+            return text
+        return (
+            f"{text}, and it refers at most {percent(bounds['unanswered'])} of inputs to a person"
+        )
+
+    def rule(self, thresholds: Sequence[float]) -> str:
+        name, (high, *low) = self.classes[self.positive], map(_shown, thresholds)
+        text = f"Raise an alarm if {name!r} has a probability above {high}"
+        return text + "".join(f", clear the row below {each}, and else refer it" for each in low)
+
+    def _key(self, rate: Rate) -> str:
+        if rate.claim == "precision":
+            return f"risk.min_precision={self.min_precision}"
+        return f"risk.max_miss={self.max_miss}"
+
+    def _clear_below(self, outputs: np.ndarray, labels: np.ndarray, delta: float) -> float:
+        logits, rate = in_float64(outputs[labels == self.positive]), self.rates[self.positive]
+        scores = np.sort(logits[:, self.positive] - logits[:, 1 - self.positive])
+        score = scores[_allowed(rate, len(scores), delta, self._key(rate), rate.name)]
+        # A little lower, so that ties are flagged however the network's arithmetic rounds.
+        return float(np.float32(score - 1e-5 * np.abs(logits).max(initial=1e-3)))
+
+
+def _allowed(rate: Rate, rows: int, delta: float, key: str, of_class: str | None = None) -> int:
+    """How many errors on so many rows meet the rate's limit, or a refusal if not even none do."""
+    assert rate.limit
+    errors = allowed_misses(positives=rows, limit=rate.limit, delta=rate.share * delta)
+    if errors is None:
+        needed = positives_needed(limit=rate.limit, delta=rate.share * delta)
+        which = "" if of_class is None else f" of the class {of_class!r}"
+        raise PACBayesError(
+            f"{key} takes at least {needed} bound rows{which}, and there are {rows}. {MORE_ROWS}"
+        )
+    return errors
+
+
+def _widest(
+    risk: Decision, index: int, grid: Sequence[float], readings: Readings, delta: float, key: str
+) -> float:
+    """From each start, accept more rows until a test fails under either reading of repeats."""
+    rate, seen = risk.rates[index], {}
+    assert rate.limit
+    limit, delta = rate.limit, rate.share * delta
+
+    def passes(threshold: float) -> bool:
+        if threshold not in seen:
+            counted = (risk.counted(risk.decide(x, [threshold]), y)[index] for x, y in readings)
+            seen[threshold] = [(int(wrong[mask].sum()), int(mask.sum())) for mask, wrong in counted]
+        counts = seen[threshold]
+        return all(n and clopper_pearson(errors=k, n=n, delta=delta) <= limit for k, n in counts)
+
+    passed = []
+    for start in STARTS:
+        for threshold in (z for z in reversed(grid) if _probability(z) <= start):
+            if not passes(threshold):
+                break
+            passed.append(threshold)
+    if passed:
+        return min(passed)
+
+    def growth(errors: int, n: int) -> float:
+        reachable = errors < limit * n
+        return -math.log(delta) / (n * binary_kl(errors / n, limit)) if reachable else math.inf
+
+    factor = min(max(growth(*each) for each in counts) for counts in seen.values())
+    advice = "No number of rows would do for this network, which errs more often even when sure"
+    if factor < math.inf:
+        advice = f"It would take about {math.ceil(factor * len(readings[0][1])):,} bound rows"
+    raise PACBayesError(
+        f"No threshold meets {key} on the {len(readings[0][1]):,} bound rows. {advice}. Trying "
+        "again on these rows is another attempt: count it in certificate.priors_tried."
+    )
+
+
+def _class_or_none(outputs: Array, classes: int) -> Array:
+    best = outputs.argmax(1)
+    return library(outputs).where(best < classes, best, -1)
+
+
+def _spreads(outputs: Array) -> tuple[Array, Array]:
+    """How far the network's own ends lie below and above its prediction. Without ends, 1."""
+    centre = outputs[:, :1]
+    if outputs.shape[1] == 1:
+        return (library(outputs).ones_like(centre),) * 2
+    # Each side gets a little of the other, so that neither vanishes where the ends cross.
+    below, above = abs(centre - outputs[:, 1:2]), abs(outputs[:, 2:] - centre)
+    floor = 0.02 * (below + above) + 1e-6 * abs(centre) + 1e-20
+    return below + floor, above + floor
+
+
+def _probability(log_odds: float) -> float:
+    return math.exp(-np.logaddexp(0, -log_odds))
+
+
+def _shown(log_odds: float) -> str:
+    return f"{_probability(log_odds):.8g}"
+
+
+def _mean(values: np.ndarray) -> float:
+    return float(values.mean()) if len(values) else 0.0

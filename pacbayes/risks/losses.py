@@ -1,11 +1,11 @@
 """The risks that are the mean of a loss, for classifiers and for regressions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
 from pacbayes.bounds.checks import nudge_up
 from pacbayes.risks.base import (
@@ -68,6 +68,8 @@ class ClassError(_ByClass):
     Attributes:
         positive: with two classes, the name of the one that raises an alarm.
         max_miss: the largest share of that class that the deployed network may miss.
+        min_precision: the least share of its alarms that must be right. With ``max_miss`` too, it
+            refers unsure rows to a person.
         classes: the names of the labels 0, 1, …. They are filled in from the data.
     """
 
@@ -75,6 +77,7 @@ class ClassError(_ByClass):
     title = "balanced error"
     positive: str | None = None
     max_miss: Share | None = None
+    min_precision: Share | None = Field(None, exclude_if=lambda value: value is None)
 
     @field_validator("positive", mode="before")
     @classmethod
@@ -82,13 +85,14 @@ class ClassError(_ByClass):
         return str(value) if isinstance(value, bool) else value
 
     def _check(self) -> None:
-        if self.max_miss is not None and self.positive is None:
-            raise PACBayesError("risk.max_miss needs risk.positive: the class not to be missed.")
+        if (self.max_miss or self.min_precision) and self.positive is None:
+            key = "max_miss" if self.max_miss else "min_precision"
+            raise PACBayesError(f"risk.{key} needs risk.positive: the class that raises an alarm.")
         if self.positive is not None and self.classes:
             if len(self.classes) != 2:
                 raise PACBayesError(
                     f"risk.positive needs two classes, and there are {len(self.classes)}. Leave "
-                    "it and risk.max_miss out, for a bound on each class."
+                    "it and its limits out, for a bound on each class."
                 )
             find_class(self.positive, self.classes, key="risk.positive")
 
@@ -109,11 +113,12 @@ class ClassError(_ByClass):
 
     @property
     def decision(self) -> Decision | None:
-        if not (self.max_miss and self.classes):
+        if not (self.classes and (self.max_miss or self.min_precision)):
             return None
-        return Alarms(classes=self.classes, positive=self.positive_label, max_miss=self.max_miss)
+        limits = {"max_miss": self.max_miss, "min_precision": self.min_precision}
+        return Alarms(classes=self.classes, positive=self.positive_label, **limits)  # type: ignore[arg-type]
 
-    def sentence(self, bound: float, parts: dict[str, float], inputs: str) -> str:
+    def sentence(self, bound: float, parts: Mapping[str, float], inputs: str) -> str:
         def share(name: str, of: str = "those") -> str:
             return f"at most {percent(parts[name])} of {of} that are truly {name!r}"
 
@@ -209,7 +214,7 @@ class TopK(Risk):
 
     def columns(self, outputs: np.ndarray, classes: Sequence[str]) -> dict[str, list[Any]]:
         sets = [names_of(row, classes) for row in self.answers(outputs)]
-        return super().columns(outputs, classes) | {"set": sets}
+        return {"prediction": [names[0] for names in sets], "set": sets}
 
 
 class CrossEntropy(Risk):

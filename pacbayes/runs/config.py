@@ -83,7 +83,7 @@ class Config(Settings):
         """The rows that ``data`` describes, read now. ``stored`` is a run's ``inputs.json``."""
         from pacbayes.data.tasks import load_task
 
-        options = {"model": self.model, "regression": as_risk(self.risk).regression}
+        options = {"model": self.model, "regression": as_risk(self.risk).label_is_number}
         return load_task(self.data, split_seed=self.split_seed, stored=stored, **options)  # type: ignore[arg-type]
 
     def split(self) -> "Split":

@@ -20,6 +20,7 @@ from pacbayes.certifier.prior import Prior
 from pacbayes.certifier.rows import take
 from pacbayes.certifier.sampler import Sampler
 from pacbayes.risks import Risk
+from pacbayes.risks.base import Decision
 from pacbayes.training.factory import logit_reader
 
 FLATNESS_SCALES = (0.0, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0)
@@ -49,6 +50,9 @@ def measure(certifier: Certifier, certificate: Certificate) -> dict[str, Any]:
             "constant_risk": constant_risk(prior.risk, bound_rows, classes),
             "deployed": {"rows": where, **risk.measurements(outputs, rows.labels)},
         }
+        if isinstance(risk, Decision):
+            scores = predictors.scores(deployed, features).numpy()
+            metrics["trade_off"] = risk.trade_off(scores, rows.labels, certificate.thresholds)
         if classes:
             counts = np.bincount(bound_rows.labels, minlength=classes)
             metrics["majority_class_error"] = 1 - int(counts.max()) / len(bound_rows)
@@ -181,5 +185,6 @@ def _curved(gaps: Tensor, curve: Tensor, shift: Tensor) -> Tensor:
 
 
 def _gaps(prior: Prior, outputs: Tensor) -> Tensor:
-    logits = logit_reader(prior.network, prior.example)(outputs).double()
+    scores = prior.risk.of("prior").class_scores(outputs)
+    logits = logit_reader(prior.network, prior.example)(scores).double()
     return logits - logits.amax(dim=1, keepdim=True)

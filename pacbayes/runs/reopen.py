@@ -8,22 +8,30 @@ from typing import Any
 from pacbayes.certificate import Certificate
 from pacbayes.certificate.split import Task
 from pacbayes.certifier.networks import Factory
+from pacbayes.certifier.split import SealedSplit
 from pacbayes.data.arrays import read_rows
 from pacbayes.data.inputs import read_inputs
 from pacbayes.data.tasks import load_task
-from pacbayes.models.factories import network_factory
+from pacbayes.models.factories import completed_model, network_factory
+from pacbayes.risks import Risk
 from pacbayes.runs.config import Config
 from pacbayes.runs.folder import read_config
 from pacbayes.support.errors import PACBayesError, import_named
 from pacbayes.support.files import read_json
 
 
-def stored_model(model: Mapping[str, Any]) -> dict[str, Any]:
-    """What ``run_factory`` needs of a ``model`` group to build its network again."""
+def described_model(
+    model: Mapping[str, Any], split: SealedSplit, risk: Risk, *, learnt: bool
+) -> dict[str, Any]:
+    """``model``, completed. What ``run_factory`` needs of it joins the split's description."""
+    model = completed_model(model, split.description, learnt=learnt)
     stored = {key: value for key, value in model.items() if key != "weights"}
     if callable(make := stored.get("factory")):
         stored["factory"] = f"{make.__module__}.{getattr(make, '__qualname__', 'NAME')}"
-    return stored
+    split.description["model"] = stored
+    if outputs := split.settled(risk).output_count:
+        split.description["outputs"] = outputs
+    return model
 
 
 def run_factory(folder: Path, factory: str | Factory | None) -> Factory:

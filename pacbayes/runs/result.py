@@ -130,7 +130,9 @@ class Result:
 
         Returns:
             A tensor of class numbers or of a regression's predictions, or a list of names. Under
-            ``top_k`` a row has its k classes, the likeliest first.
+            ``top_k`` a row has its k classes, the likeliest first. Under ``coverage`` it has a mask
+            of classes (with ``names``, a list of them), or an interval's two ends. Where the
+            network abstains or refers the row, the number is −1 and the name ``None``.
         """
         outputs = self.outputs(inputs, predictor, device=device)
         if not names:

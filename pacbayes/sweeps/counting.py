@@ -19,7 +19,19 @@ LEAVES_PRIOR_ALONE = re.compile(
 )
 # Every other data key may move rows between the training and test sets.
 LEAVES_ROWS_ALONE = {"data.drop", "data.kinds", "data.size", "data.channels", "data.max_length"}
-UNITS = [f"risk.{key}" for key in ("name", "cap", "matrix", "k", "tolerance", "least_probability")]
+UNITS = [
+    f"risk.{key}"
+    for key in (
+        "name",
+        "cap",
+        "matrix",
+        "k",
+        "tolerance",
+        "max_error",
+        "interval",
+        "least_probability",
+    )
+]
 COUNTS = ("certificate.priors_tried", "certificate.runs_tried")
 REFERENCE = re.compile(r"\$\{([a-zA-Z_][\w.]*)\}")
 # The environment and an escaped ``${`` are the same for every job.
@@ -219,5 +231,7 @@ def _leaves(node: object, key: str = "") -> Iterator[tuple[str, object]]:
 
 
 def ranked_bound(c: Certificate) -> float:
-    """What a sweep ranks a job by: the randomised bound, or without one the deployed."""
+    """What ranks a job: the share left unanswered, or else the randomised or deployed bound."""
+    if unanswered := c.claim("prior", "unanswered"):  # Its main bound is the limit that was set.
+        return unanswered.bound
     return c.deployed.bound if c.bound is None else c.bound

@@ -147,6 +147,21 @@ class _Within(Losses):
         return torch.sigmoid(4 * (_distance(outputs, labels) / self.risk.tolerance - 1))
 
 
+class _Interval(Losses):
+    """Pinball losses, which the median and the interval's two quantiles minimise."""
+
+    levels: Tensor
+
+    def __init__(self, risk: Any, rows: Rows) -> None:
+        super().__init__(risk, rows)
+        self.spread, tail = float(rows.labels.double().std()) or 1.0, risk.max_miss / 2
+        self.register_buffer("levels", torch.tensor([0.5, tail, 1 - tail]), persistent=False)
+
+    def fitting(self, outputs: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
+        errors, levels = (labels[:, None] - outputs) / self.spread, self.levels[: outputs.shape[1]]
+        return 2 * torch.maximum(levels * errors, (levels - 1) * errors).sum(dim=1).mean()
+
+
 LOSSES: dict[str, Callable[[Any, Rows], Losses]] = {
     "error": _Error,
     "class_error": _ClassError,
@@ -156,6 +171,8 @@ LOSSES: dict[str, Callable[[Any, Rows], Losses]] = {
     "absolute_error": _AbsoluteError,
     "squared_error": _SquaredError,
     "within": _Within,
+    "selective": Losses,
+    "coverage": lambda risk, rows: (_Interval if risk.regression else Losses)(risk, rows),
 }
 
 

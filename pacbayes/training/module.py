@@ -147,11 +147,10 @@ class TrainingModule(pl.LightningModule):
 
     def _measure(self, name: str, inputs: Tensor, labels: Tensor) -> None:
         outputs = self(inputs).float()
-        losses = self.risk.losses(outputs.nan_to_num().cpu(), labels.cpu())
-        values: dict[str, Tensor | float] = {
-            f"{self.trains}/{name}_loss": self.losses.fitting(outputs, labels),
-            f"{self.trains}/{name}_error": self.risk.in_units(float(losses.double().mean())),
-        }
+        values = {f"{self.trains}/{name}_loss": self.losses.fitting(outputs, labels)}
+        if self.risk.decision is not self.risk:  # Else there is no error before its threshold.
+            mean = float(self.risk.losses(outputs.nan_to_num().cpu(), labels.cpu()).double().mean())
+            values[f"{self.trains}/{name}_error"] = outputs.new_tensor(self.risk.in_units(mean))
         # During a fit, loggers get these with the rest of the epoch's row.
         self.log_dict(values, batch_size=len(labels), logger=self.trainer.state.fn != "fit")
 

@@ -71,7 +71,7 @@ def advice(
 ) -> list[str]:
     """Why the claim says little, if it does, and what another attempt must pay."""
     c = certificate
-    if c.contradicted:
+    if c.contradicted or c.risk.decision is c.risk:
         return []
     notes = [note for note in (_weakness(c, metrics), _imbalance(c, metrics, inputs)) if note]
     rerun = (

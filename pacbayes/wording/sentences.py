@@ -5,8 +5,10 @@ from decimal import Decimal
 from typing import Any
 
 from pacbayes.certificate import Certificate, Claim
+from pacbayes.certificate.claims import SIDE_CLAIMS
 from pacbayes.certificate.record import PREDICTORS, Deployed
 from pacbayes.risks import Risk
+from pacbayes.risks.base import percent
 
 THEOREMS = {
     "disintegrated": "disintegrated PAC-Bayes",
@@ -14,6 +16,10 @@ THEOREMS = {
     "disagreement": "disagreement",
     "test_set": "limit from test rows",
     "holdout": "hold-out bound",
+    "balanced": "one bound on the mean over classes",
+    "subgroups": "the worst subgroup",
+    **{name: f"its {what}" for name, what in SIDE_CLAIMS.items()},
+    **{f"{name}_test_set": f"its {what}, from test rows" for name, what in SIDE_CLAIMS.items()},
 }
 EACH_ALONE = "Each claim holds by itself. The lowest, picked afterwards, has less confidence."
 
@@ -24,6 +30,8 @@ def theorem_name(theorem: str | None) -> str:
 
 def deployed_name(c: Certificate) -> str:
     """A network whose claim is contradicted is not one to deploy, and so is not called that."""
+    if c.deployed.file is None:
+        return "model"
     return PREDICTORS[c.deployed.predictor if c.contradicted else "deployed"]
 
 
@@ -62,7 +70,23 @@ def vacuous(bound: float, risk: Risk) -> str:
 def headline(c: Certificate) -> str:
     """The one claim to quote."""
     file = f" ({c.deployed.file})" if c.deployed.file in c.files else ""
-    return _sentence(c, c.deployed, deployed_name(c) + file)
+    text = _sentence(c, c.deployed, deployed_name(c) + file)
+    bounds = {claim.theorem: claim.bound for claim in c.claims}
+    further = c.risk.decision and c.risk.decision.further(bounds)
+    return f"{text} {further}, with the same confidence for all together." if further else text
+
+
+def beside_headline(c: Certificate) -> list[str]:
+    """The deployed network's claims that hold by themselves."""
+    sentences, opening = [], f"Separately, with {confidence(c.delta)} confidence,"
+    balanced, subgroups = (c.claim(c.deployed.predictor, t) for t in ("balanced", "subgroups"))
+    if balanced and balanced.bound < c.deployed.bound:
+        sentences.append(f"{opening} its balanced error is at most {percent(balanced.bound)}.")
+    if subgroups:
+        bounds = "; ".join(f"{p.name}: {certified(p.bound, c.risk)}" for p in subgroups.parts)
+        what = "error" if c.deployed.parts else c.risk.description
+        sentences.append(f"{opening} its {what} is within all of these at once. {bounds}.")
+    return sentences
 
 
 def statement(c: Certificate, predictor: str = "deployed") -> list[str]:
@@ -71,11 +95,15 @@ def statement(c: Certificate, predictor: str = "deployed") -> list[str]:
         return [*refutations(c), *reservations(c)]
     name = PREDICTORS[predictor]
     if predictor in ("deployed", c.deployed.predictor):
-        claims = [headline(c)]
+        claims = [headline(c), *beside_headline(c)]
     elif predictor == c.predictor:
         claims = [_sentence(c, c, f"{name} (fresh weights for every input)")]
     else:
-        own = [claim for claim in c.claims if claim.predictor == predictor]
+        own = [
+            claim
+            for claim in c.claims
+            if claim.predictor == predictor and claim.theorem not in ("balanced", "subgroups")
+        ]
         claims = [_sentence(c, x, f"{name} ({theorem_name(x.theorem)})") for x in own]
         claims += [EACH_ALONE] * (len(claims) > 1)
     if not claims:
@@ -95,8 +123,11 @@ def reservations(c: Certificate) -> list[str]:
 
 def deployment(c: Certificate) -> list[str]:
     """What to ship, if anything."""
-    if c.contradicted or c.deployed.bound >= c.risk.ceiling or not (file := c.deployed.file):
+    if c.contradicted or c.deployed.bound >= c.risk.ceiling:
         return []
+    if not (file := c.deployed.file):
+        rule = [f"{c.risk.decision.rule(c.thresholds)}."] if c.risk.decision else []
+        return ["The run does not hold the model. The claim is about the one that answered.", *rule]
     if not c.files:
         return [f"Deploy .network(), which .save(folder) exports as {file}."]
     if file not in c.files:

@@ -76,7 +76,8 @@ def _heading(c: Certificate) -> str:
 
 def _certified_rows(c: Certificate) -> Iterator[Row]:
     yield _heading(c), "", ""
-    origin = f"the {PREDICTORS[c.deployed.predictor]}; {theorem_name(c.deployed.theorem)}"
+    origin = f"the {PREDICTORS[c.deployed.predictor]}; " * bool(c.deployed.file)
+    origin += theorem_name(c.deployed.theorem)
     size = f"n = {c.n:,} bound {units(c)}"
     if c.split.distinct is not None:
         size += f", and {c.split.distinct:,} distinct ones if repeats are copies"
