@@ -31,7 +31,7 @@ from pacbayes.support.errors import PACBayesError
 
 GRID = (-100.0, *np.float32(2.5 * np.sinh(np.linspace(-2.5, 2.5, 120))).tolist())
 """The thresholds that may be tested, as log odds. The first accepts every row."""
-STARTS = (0.999, 0.98, 0.9, 0.7, 0.4)
+STARTS = (0.9995, 0.995, 0.98, 0.94, 0.87, 0.77, 0.62, 0.4)
 """The probabilities from which a walk down the grid starts."""
 LEAST_CONFIDENCE = 0.05
 """Below it, a network that may abstain answers either every row or none."""
@@ -356,6 +356,7 @@ def _widest(
         return -math.log(delta) / (n * binary_kl(errors / n, limit)) if reachable else math.inf
 
     factor = min(max(growth(*each) for each in counts) for counts in seen.values())
+    factor = max(factor, 1.1)  # It is an estimate, from a bound on the binomial tail.
     advice = "No number of rows would do for this network, which errs more often even when sure"
     if factor < math.inf:
         advice = f"It would take about {math.ceil(factor * len(readings[0][1])):,} bound rows"
