@@ -296,6 +296,10 @@ class Certificate(_Strict):
         """Whether the test rows refute a claim. If so, quote none."""
         return self.has_caveat("contradicted")
 
+    def meets(self, target: float) -> bool:
+        """Whether the deployed claim stands, and is at most ``target`` in the risk's units."""
+        return not self.contradicted and self.deployed.bound <= target
+
     def has_caveat(self, kind: str) -> bool:
         """Whether one of ``caveats`` is of this ``kind``."""
         return any(caveat.kind == kind for caveat in self.caveats)
@@ -328,11 +332,14 @@ class Certificate(_Strict):
         path = certificate_path(path)
         content = json.dumps(migrated(read_json(path), path))
         try:
-            return TypeAdapter(Certificate).validate_json(content, strict=True)
+            return _PARSER.validate_json(content, strict=True)
         except ValidationError as error:
             fault = error.errors()[0]
             where = ".".join(map(str, fault["loc"]))
             raise PACBayesError(f"{path} has a bad field, {where}: {fault['msg']}.") from None
+
+
+_PARSER = TypeAdapter(Certificate)
 
 
 def certificate_path(path: str | Path) -> Path:
