@@ -33,6 +33,15 @@ EXAMPLES = {
     "squared_error": (risks.SquaredError(cap=2), lambda o, y: ((o[:, 0] - y) ** 2).clip(max=4)),
     "within": (risks.Within(tolerance=0.5), lambda o, y: abs(o[:, 0] - y) > 0.5),
 }
+DECISIONS = [
+    risks.Selective(max_error=0.1),
+    risks.Coverage(max_miss=0.1, interval=False),
+    risks.Coverage(max_miss=0.1, interval=True),
+    risks.ClassError(positive=1, max_miss=0.1, classes=("0", "1")),
+    risks.ClassError(positive=0, min_precision=0.9, classes=("0", "1")),
+    risks.ClassError(positive=1, max_miss=0.1, min_precision=0.9, classes=("0", "1")),
+]
+"""Those with a threshold, whose own oracles are in test_decisions.py."""
 POWERS = {"squared_error": 2}
 """Where the claim is a root of the mean loss."""
 
@@ -53,7 +62,8 @@ def batch(risk):
 
 
 def test_every_risk_has_an_example():
-    assert {name: type(risk) for name, (risk, _) in EXAMPLES.items()} == risks.RISKS
+    examples = [risk for risk, _ in EXAMPLES.values()] + DECISIONS
+    assert {risk.name: type(risk) for risk in examples} == risks.RISKS
 
 
 def test_the_loss_is_the_oracles(risk):
@@ -108,6 +118,27 @@ def test_the_sentence_names_the_rows_and_rounds_the_bound_up(risk):
 
 def test_it_comes_back_from_json(risk):
     assert risks.as_risk(json.loads(json.dumps(risk.model_dump()))) == risk
+
+
+@pytest.mark.parametrize("given", DECISIONS)
+def test_a_decision_meets_its_limits_alike_in_numpy_and_torch_and_row_by_row(given):
+    risk, rng = given.decision, np.random.default_rng(0)
+    labels = rng.normal(size=3000) if risk.regression else rng.integers(2, size=3000)
+    signal = labels[:, None] + np.array([0, -1, 1]) if risk.regression else 2 * np.eye(2)[labels]
+    scores = (signal + rng.normal(size=signal.shape)).astype(np.float32)
+    thresholds = risk.choose([(scores, labels)], 0.05)
+    decided = risk.decide(scores, thresholds)
+    np.testing.assert_allclose(
+        risk.decide(torch.from_numpy(scores), thresholds), decided, atol=1e-5
+    )
+    assert np.array_equal(risk.decide(scores[7:8], thresholds), decided[7:8])
+    assert risk.answers(torch.from_numpy(decided)).tolist() == risk.answers(decided).tolist()
+    for rate, (mask, losses) in zip(risk.rates, risk.counted(decided, labels), strict=True):
+        assert set(losses) <= {0, 1}
+        assert losses[mask].mean() < (rate.limit or 1)
+    assert {len(column) for column in risk.columns(decided, ("a", "b")).values()} == {3000}
+    assert risk.rule(thresholds) and "{" not in given.description
+    assert risks.as_risk(json.loads(json.dumps(given.model_dump()))) == given
 
 
 class Opaque(nn.Module):
