@@ -65,6 +65,7 @@ def fit(
     test_groups: Any = None,
     duplicates: str | None = None,
     time: Any = None,
+    subgroups: Any = None,
     prior: PriorKind | PriorSettings = "split",
     posterior: PosteriorSettings | None = None,
     gaussian: str | Sequence[str] | None = None,
@@ -93,12 +94,16 @@ def fit(
             class numbers, class names (not in a Dataset) or, for a regression, any numbers.
         test_set: held-out rows, for measurements and further claims.
         risk: what is certified: one of ``pb.risks``, or its name.
-        groups: each training row's subject. The claims then speak of a new subject.
+        groups: each training row's subject, or a frame's column. The claims then speak of a new
+            subject. By default the column that plainly names subjects, if any; ``False`` for none.
         test_groups: likewise for ``test_set``.
         duplicates: ``"natural"`` if equal rows are independent draws, or ``"copies"`` to drop
             them. By default the claims hold in either case.
-        time: each training row's time, or ``True`` for their order. The prior then gets the
-            earliest rows, and the claims are about the period of the others.
+        time: each training row's time, a frame's column, or ``True`` for the rows' order. The prior
+            then gets the earliest rows, and the claims are about the period of the others. By
+            default the time that a frame is sorted by, if any; ``False`` for none.
+        subgroups: columns of a frame, or a mapping from a name to one value a training row. Each
+            value gets a claim of its own.
         prior: ``"split"``, ``"random"``, ``"pretrained"``, ``"private"``, or ``PriorSettings``.
         posterior: the posterior's objective, optimiser, callbacks and length of training.
         gaussian: the parameters that get noise, by name or as ``"head"``. The rest are frozen.
@@ -153,7 +158,8 @@ def fit(
     if not isinstance(split, Split):
         given = {"seed": split_seed, "duplicates": duplicates, "time": time}
         given = (stored.get("split") or {}) | {k: v for k, v in given.items() if v is not None}
-        task = as_task(split, test_set, unlabelled, groups=groups, test_groups=test_groups, **given)
+        given |= {"groups": groups, "test_groups": test_groups, "subgroups": subgroups}
+        task = as_task(split, test_set, unlabelled, **given)
         split = split_for(task, prior, regression=risk.regression)
     check_settings(risk := split.settled(risk), split, declared)
     if prior.statement or prior.kind == "pretrained":
@@ -464,6 +470,7 @@ def recount(
     groups: Any = None,
     test_groups: Any = None,
     time: Any = None,
+    subgroups: Any = None,
     runtime: Runtime = QUIET,
 ) -> Verification:
     """``verify``, then count every error again and replay the trials.
@@ -477,6 +484,7 @@ def recount(
         groups: each training row's subject, if it had groups.
         test_groups: likewise for ``test_set``.
         time: as it was given to ``fit``.
+        subgroups: likewise.
         runtime: internal; leave it out.
 
     Returns:
@@ -486,7 +494,9 @@ def recount(
         PACBayesError: on any mismatch.
     """
     verified, predictors = verify(run), load(run, make_network).predictors().on(runtime)
+    record = verified.certificate.split
+    given = {"groups": groups if record.groups else False, "time": record.in_time and time}
     task = as_task(
-        train_set, test_set, unlabelled, groups=groups, test_groups=test_groups, time=time
+        train_set, test_set, unlabelled, test_groups=test_groups, subgroups=subgroups, **given
     )
     return recount_claims(verified, predictors, certified_split(verified.certificate, task))

@@ -13,7 +13,7 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_dat
 from torch import nn
 
 from pacbayes.api import fit
-from pacbayes.data.split import reading_of_repeats, split_for, with_vectors
+from pacbayes.data.split import reading_of_repeats, split_for, whole_rows, with_vectors
 from pacbayes.data.tables.cells import as_written, clean, is_missing, value_key
 from pacbayes.data.tables.files import read_frame
 from pacbayes.data.tables.load import load_frame
@@ -78,11 +78,13 @@ class _TableEstimator(BaseEstimator):
         named = None if isinstance(self.subgroups, Mapping) else self.subgroups
         options |= {"test_fraction": 0, "time": self.time, "subgroups": named, **(self.data or {})}
         duplicates = reading_of_repeats(options.pop("duplicates", self.duplicates))
+        count = whole_rows(options.pop("rows", None))
         rows = self._checked(X, reset=True)
         task = load_frame(rows, y, groups=groups, regression=risk.regression, **options)
-        task.description["test_fraction"] = options["test_fraction"]  # For a recount.
+        # For a recount.
+        task.description.update(test_fraction=options["test_fraction"], sampled_rows=count)
         task = with_vectors(task, None, self.subgroups)
-        task = replace(task, seed=self.split_seed, duplicates=duplicates)
+        task = replace(task, seed=self.split_seed, duplicates=duplicates, rows=count)
         split = split_for(task, prior, regression=risk.regression)
         model: dict[str, Any] = (
             {"kind": "custom", "factory": self.network} if self.network else {"kind": "mlp"}
@@ -131,8 +133,8 @@ class PACBayesClassifier(ClassifierMixin, _TableEstimator):
         network: builds a network for the encoded columns, and may ask for ``in_features`` and
             ``num_classes`` by name. Give it to ``pb.load`` too. By default the built-in one for
             tables.
-        data: keys of ``data=table``, such as ``kinds``, ``drop``, ``group``, ``classes`` or
-            ``test_fraction``, which is 0 here.
+        data: keys of ``data=table``, such as ``kinds``, ``drop``, ``group``, ``classes``,
+            ``rows`` or ``test_fraction``, which is 0 here.
         random_state: ``fit``'s ``seed``. ``None`` means 0 too.
 
     Attributes:

@@ -20,3 +20,4 @@ test_sheet: null
 test_encoding: null
 unlabelled_sheet: null
 unlabelled_encoding: null
+rows: null  # use only so many training rows or subjects

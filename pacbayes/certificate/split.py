@@ -11,7 +11,7 @@ from pacbayes.certificate.digests import bytes_digest
 from pacbayes.certificate.record import Caveat, Duplicates, SplitRecord
 from pacbayes.support.errors import PACBayesError
 
-STREAMS = ("prior", "test", "thinning", "subject's row", "ties")
+STREAMS = ("prior", "test", "thinning", "subject's row", "ties", "sample")
 """Each use of a split's seed has a stream of its own. The order is part of the format."""
 
 Description = dict[str, Any]
@@ -110,6 +110,7 @@ class Task:
         description: plain JSON that says how to read new inputs, saved as ``inputs.json``.
         unlabelled: reads further inputs, given that description with the encoder's.
         test_fraction: the share of ``train`` to set aside, if there is no ``test``.
+        rows: how many of the training rows, or subjects, to use. By default all.
         seed: the split's. By default it is a digest of the labels and of ``digest``.
         digest: of the inputs' values as they were given. By default it is that of their keys.
         time_name: a time as people write it.
@@ -123,6 +124,7 @@ class Task:
     encoder: Encoder | None = None
     unlabelled: Callable[[Description], Any] | None = None
     test_fraction: float = 0.0
+    rows: int | None = None
     seed: int | Literal["labels"] | None = None
     digest: str | None = None
     duplicates: Duplicates = "both"
@@ -155,6 +157,8 @@ def divide(task: Task, share: Callable[[int], float]) -> Division:
         test, train = map(np.sort, _by_chance(rows, held, _generator(seed, "test")))
     else:
         train, test = map(np.sort, _in_time(rows, 1 - held, seed))
+    if task.rows is not None:
+        train = train[_sampled(rows.take(train), task.rows, seed)]
     training = rows.take(train)
     _check_share(fraction := share(len(train)), "prior.fraction")
     if rows.times is None:
@@ -180,7 +184,8 @@ def divide(task: Task, share: Callable[[int], float]) -> Division:
     scored, readings = bound, ()
     if task.duplicates == "both" and not (first := rows.first_copies()).all():
         if rows.times is None and rows.groups is None:
-            prior, distinct = _thinned(rows, prior, test, seed)
+            unscored = np.setdiff1d(np.arange(len(rows)), train)
+            prior, distinct = _thinned(rows, prior, unscored, seed)
         else:
             distinct = bound[first[bound]]
         scored = np.concatenate([bound, np.setdiff1d(distinct, bound)])
@@ -227,6 +232,14 @@ def _by_chance(rows: Sample, share: float, rng: np.random.RandomState) -> list[n
     return _cut(rows, rng.permutation(units), prior_count(rows=units, fraction=share))
 
 
+def _sampled(rows: Sample, count: int, seed: int) -> np.ndarray:
+    """So many rows or subjects, in their order. A larger sample holds a smaller one."""
+    if not 0 < count <= (units := _units(rows, np.arange(len(rows)))):
+        unit = "rows" if rows.groups is None else "subjects"
+        raise PACBayesError(f"data.rows={count} must be from 1 to the {units:,} training {unit}.")
+    return np.sort(_cut(rows, _generator(seed, "sample").permutation(units), count)[0])
+
+
 def _in_time(rows: Sample, share: float, seed: int) -> list[np.ndarray]:
     """The earliest ``share`` of the rows, or of the subjects by their first rows, and the rest."""
     assert rows.times is not None
@@ -257,20 +270,20 @@ def _cut(rows: Sample, order: np.ndarray, count: int) -> list[np.ndarray]:
 
 
 def _thinned(
-    rows: Sample, prior: np.ndarray, test: np.ndarray, seed: int
+    rows: Sample, prior: np.ndarray, unscored: np.ndarray, seed: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The rows that the prior may learn from, and a uniform sample of the other distinct inputs.
 
     The prior gets the inputs that occur an odd number of times on its side. An input with m copies
-    is of the others, and has a copy outside the test rows, with probability p(m). Keeping it with
-    probability min(p)/p(m) gives all inputs one chance, however often each was copied.
+    is of the others, and has a copy outside the test and unused rows, with probability p(m).
+    Keeping it with probability min(p)/p(m) gives all inputs one chance, whatever their copies.
     """
     _, inputs, copies = np.unique(rows.keys, return_inverse=True, return_counts=True)  # type: ignore[call-overload]
     odd = np.bincount(inputs[prior], minlength=len(copies)) % 2 == 1
-    f, t = len(prior) / len(rows), len(test) / len(rows)
+    f, t = len(prior) / len(rows), len(unscored) / len(rows)
     chance = (1 + (1 - 2 * f) ** copies) / 2 - t**copies
     rng = _generator(seed, "thinning")
-    candidates = rng.permutation(np.setdiff1d(np.arange(len(rows)), test))
+    candidates = rng.permutation(np.setdiff1d(np.arange(len(rows)), unscored))
     drawn = np.sort(candidates[np.unique(inputs[candidates], return_index=True)[1]])
     keep = ~odd[inputs[drawn]] & (
         rng.random_sample(len(drawn)) * chance[inputs[drawn]] < chance.min()

@@ -10,17 +10,19 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from pacbayes.certifier.rows import MEMORY_LIMIT, Inputs, LazyInputs, Rows
-from pacbayes.data.labels import group_ids
+from pacbayes.data.labels import column_of, encode_groups
 from pacbayes.support.errors import PACBayesError
 
 MAX_VALUES = 10**9
-MISSING = ("None", "nan", "<NA>", "NaT", "")
 
 
 def as_rows(dataset: Any, groups: Any = None) -> Rows:
     """Read ``(inputs, labels)``, or a Dataset of pairs. ``groups`` names each row's subject."""
     rows = dataset if isinstance(dataset, Rows) else _read(dataset)
-    return rows if groups is None else replace(rows, groups=_as_groups(groups))
+    if groups is None:
+        return rows
+    subjects = encode_groups(column_of(groups, "groups"), place="row {} of groups".format)
+    return replace(rows, groups=torch.from_numpy(subjects))
 
 
 def is_pair(rows: Any) -> bool:
@@ -141,14 +143,3 @@ def _as_labels(labels: Tensor) -> Tensor:
         index = int(finite.byte().argmin())
         raise PACBayesError(f"Row {index} has the label {labels[index].item()}. Remove the row.")
     return labels.long() if ((labels >= 0) & (labels == labels.long())).all() else labels
-
-
-def _as_groups(groups: Any) -> Tensor:
-    names = np.asarray(groups.cpu() if isinstance(groups, Tensor) else groups, dtype=object)
-    if names.ndim != 1:
-        raise PACBayesError(f"groups must name one subject a row, not have shape {names.shape}.")
-    # 7 and 7.0 are one subject.
-    texts = [str(int(n) if isinstance(n, float) and n.is_integer() else n) for n in names.tolist()]
-    if missing := [row for row, text in enumerate(texts) if text in MISSING]:
-        raise PACBayesError(f"Row {missing[0]} has no group. Name its subject, or remove the row.")
-    return torch.from_numpy(group_ids(texts))

@@ -3,7 +3,8 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -26,6 +27,17 @@ Place = Callable[[int], str]
 def is_vector(option: object) -> bool:
     """Whether an argument holds a value for each row, and is not a column's name or a switch."""
     return not isinstance(option, str | int | None)
+
+
+def column_of(values: Any, name: str, rows: int | None = None) -> Column:
+    """One value a row from Python, read as a frame's column is."""
+    from pacbayes.data.tables.files import read_frame
+
+    columns = read_frame(values.cpu().numpy() if hasattr(values, "is_cuda") else values).columns
+    if len(columns) != 1 or rows not in (None, len(columns[0])):
+        shape = f"{len(columns[0]):,}×{len(columns)}"
+        raise PACBayesError(f"{name} must hold one value a row, and holds {shape}.")
+    return columns[0]
 
 
 def check_enough(labels: Column, *, source: str) -> None:
@@ -124,7 +136,9 @@ def encode_groups(
         raise PACBayesError(
             f"No subject is named at {place(int(missing.argmax()))}. Give it one, or remove it."
         )
-    groups = group_ids(map(_key, subjects.texts()))[subjects.codes]
+    # A digest of the name gives a subject the same number in every file.
+    digests = (bytes_digest(_key(name).encode())[:15] for name in subjects.texts())
+    groups = np.array([int(digest, 16) for digest in digests], np.int64)[subjects.codes]
     groups[missing] = -1 - np.flatnonzero(missing) - (0 if training is None else len(training))
     if training is not None and (shared := np.isin(groups, training)).any():
         raise PACBayesError(
@@ -134,12 +148,6 @@ def encode_groups(
             "are independent, set data.group=false."
         )
     return groups
-
-
-def group_ids(names: Iterable[str]) -> np.ndarray:
-    """A number for each subject's name that is the same in every file."""
-    texts, index = np.unique(np.array(list(names)), return_inverse=True)
-    return np.array([int(bytes_digest(t.encode())[:15], 16) for t in texts], np.int64)[index]
 
 
 def subgroup_names(column: Column, name: str, training: Sample | None = None) -> np.ndarray:

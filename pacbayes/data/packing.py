@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from pacbayes.certifier.networks import Factory
 from pacbayes.data.datasets import is_pair
+from pacbayes.data.labels import column_of, encode_labels
 from pacbayes.data.tables.table import is_frame
 from pacbayes.data.text import as_texts
 from pacbayes.support.errors import PACBayesError, first_line, listing
@@ -180,10 +181,7 @@ def numbered_pairs(train: Any, test: Any, unlabelled: Any) -> tuple[Any, Any, An
 
     def numbered(inputs: Any, labels: Any) -> tuple[Any, Any]:
         if classes := described.get("classes"):
-            names, numbers = _names(labels), {name: at for at, name in enumerate(classes)}
-            if unknown := sorted(set(names) - set(classes)):
-                raise PACBayesError(f"The test label(s) {listing(unknown)} are no training class.")
-            labels = [numbers[name] for name in names]
+            labels = encode_labels(column_of(labels, "labels"), classes, place="row {}".format)
         return plain(inputs), labels
 
     test = numbered(*test) if is_pair(test) else test

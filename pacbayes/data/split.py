@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,13 @@ from pacbayes.certifier.rows import Rows, keys_of
 from pacbayes.certifier.split import SealedSplit
 from pacbayes.data.datasets import as_inputs, as_rows, is_pair
 from pacbayes.data.inputs import encode_inputs
-from pacbayes.data.labels import check_resolution, encode_labels, is_vector, subgroup_names
+from pacbayes.data.labels import (
+    check_resolution,
+    column_of,
+    encode_labels,
+    is_vector,
+    subgroup_names,
+)
 from pacbayes.data.packing import numbered_pairs
 from pacbayes.data.screening import (
     MAX_COLUMNS,
@@ -157,14 +164,12 @@ def as_task(
         seed=seed,
         duplicates=reading_of_repeats(duplicates),
     )
-    given = {"group": groups, "time": time, "subgroups": subgroups}
+    given = {"group": groups, "time": time}
     named = {key: False if is_vector(value) else value for key, value in given.items()}
-    named["subgroups"] = () if isinstance(subgroups, Mapping) else subgroups or ()
+    columns = () if subgroups is None or isinstance(subgroups, Mapping) else subgroups
     if "frame_columns" in description:
-        task = _with_frames(task, frames, named)
-    elif named["subgroups"] or not all(
-        isinstance(v, bool | None) for v in (named["group"], named["time"])
-    ):
+        task = _with_frames(task, frames, named | {"subgroups": columns})
+    elif len(columns) or not all(isinstance(each, bool | None) for each in named.values()):
         raise PACBayesError(
             "groups, time and subgroups can name columns only of a frame. Give one value a row "
             "or, for subgroups, a mapping from a name to such values."
@@ -188,33 +193,42 @@ def with_vectors(task: Task, time: Any, subgroups: Any) -> Task:
         from pacbayes.data.tables.structure import TableOptions, read_times
         from pacbayes.data.tables.values import Values
 
-        times, name = read_times(Values(_vector(time, "time", rows), TableOptions().notation), 0)
+        column = column_of(time, "time", len(rows))
+        table = Table("the arguments", [column], np.arange(len(rows)), ["time"])
+        times, name = read_times(Values(table, TableOptions().notation), 0)
         keys = None if rows.keys is None else rows.keys ^ times.view(np.int64)
         task = replace(task, train=(rows := replace(rows, times=times, keys=keys)), time_name=name)
     if not isinstance(subgroups, Mapping):
         return task
-    columns = {str(name): _vector(v, str(name), rows).columns[0] for name, v in subgroups.items()}
-    names = {name: subgroup_names(column, name) for name, column in columns.items()}
+    names = {
+        str(name): subgroup_names(column_of(values, name, len(rows)), name)
+        for name, values in subgroups.items()
+    }
     return replace(task, train=replace(rows, subgroups=names))
 
 
-def _vector(values: Any, name: str, rows: Sample) -> Table:
-    from pacbayes.data.tables.files import read_frame
+def with_stored_columns(task: Task, description: Mapping[str, Any]) -> Task:
+    """``task``, whose inputs are the numbers of a saved run's frames, split as those were."""
+    names = description["frame_columns"]
+    frames = [
+        rows and dict(zip(names, rows.inputs.numpy().T, strict=False))
+        for rows in (task.train, task.test)
+    ]
+    return _with_frames(
+        replace(task, description={"frame_columns": names}), frames, {}, description
+    )
 
-    table = read_frame(values.cpu().numpy() if isinstance(values, Tensor) else values)
-    if (len(table), len(table.names)) != (len(rows), 1):
-        raise PACBayesError(f"{name} must hold one value for each of the {len(rows):,} rows.")
-    return replace(table, names=[name])
 
-
-def _with_frames(task: Task, frames: list[Any], named: Mapping[str, Any]) -> Task:
+def _with_frames(
+    task: Task, frames: list[Any], named: Mapping[str, Any], stored: Mapping[str, Any] | None = None
+) -> Task:
     """The network still reads every column: its user has fixed their number."""
     from pacbayes.data.tables.files import read_frame
     from pacbayes.data.tables.structure import TableOptions, with_structure, with_test_structure
 
     options = TableOptions(**named)
-    task = with_structure(task, read_frame(frames[0]), options)
-    if task.test is None or not is_frame(frames[1]):
+    task = with_structure(task, read_frame(frames[0]), options, stored)
+    if task.test is None or not (stored or is_frame(frames[1])):
         return task
     return replace(task, test=with_test_structure(task.test, read_frame(frames[1]), task, options))
 
@@ -225,10 +239,18 @@ def reading_of_repeats(duplicates: Any) -> Duplicates:
     return duplicates or "both"
 
 
+def whole_rows(rows: Any) -> int | None:
+    if isinstance(rows, bool) or not isinstance(rows, Integral | None):
+        raise PACBayesError(f"data.rows={rows} must be a whole number, or unset.")
+    return None if rows is None else int(rows)
+
+
 def labelled_rows(rows: Any, description: Mapping[str, Any], groups: Any = None) -> Sample:
     """Further labelled rows, with their inputs read as ``predict`` reads them."""
     if isinstance(rows, tuple) and len(rows) == 2 and description:
         inputs, labels = rows
+        if groups is None and description.get("group") in getattr(inputs, "columns", ()):
+            groups = inputs[description["group"]]
         plain = {"kind": "array", "shape": np.shape(inputs)[1:], "dtype": "float32"}
         inputs = encode_inputs(inputs, plain | dict(description))
         if (classes := description.get("classes")) and not hasattr(rows[0], "is_cuda"):
@@ -238,8 +260,6 @@ def labelled_rows(rows: Any, description: Mapping[str, Any], groups: Any = None)
 
 
 def _class_numbers(labels: Any, classes: list[str]) -> Any:
-    from pacbayes.data.tables.files import read_frame
-
-    column = read_frame(np.asarray(labels)).columns[0]
+    column = column_of(labels, "labels")
     numbered = np.asarray(labels).dtype.kind in "iu" and not all(c.isdecimal() for c in classes)
     return labels if numbered else encode_labels(column, classes, place="row {}".format)

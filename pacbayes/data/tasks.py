@@ -9,7 +9,7 @@ import numpy as np
 
 from pacbayes.certificate.split import Sample, Task
 from pacbayes.data.inputs import read_inputs
-from pacbayes.data.split import in_row_order, reading_of_repeats
+from pacbayes.data.split import in_row_order, reading_of_repeats, whole_rows
 from pacbayes.risks.base import find_class
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.settings import checked_arguments
@@ -82,6 +82,7 @@ def load_task(
     kind, merge = options.pop("kind", None), options.pop("merge", None)
     independent = "natural" if kind == "boltzmann" else None  # Each row is a fresh draw.
     duplicates = reading_of_repeats(options.pop("duplicates", None) or independent)
+    rows = None if kind == "boltzmann" else whole_rows(options.pop("rows", None))
     time = options.pop("time", None) if kind == "arrays" else None
     if not isinstance(time, bool | None):
         raise PACBayesError(f"data.time={time} must be true, for the rows' order, or unset.")
@@ -110,7 +111,8 @@ def load_task(
     task = loader(
         **checked_arguments(loader, options, prefix="data.", supplied=supplied, rest=rest)
     )
-    task = replace(in_row_order(task) if time else task, seed=split_seed, duplicates=duplicates)
+    task = in_row_order(task) if time else task
+    task = replace(task, seed=split_seed, duplicates=duplicates, rows=rows)
     if path is not None:
         options = {"sheet": sheet, "encoding": encoding, "prefix": "data.unlabelled_"}
         task = replace(task, unlabelled=lambda read: read_inputs(path, read, **options)[0])

@@ -11,6 +11,7 @@ from pacbayes.certifier.networks import Factory
 from pacbayes.certifier.split import SealedSplit
 from pacbayes.data.arrays import read_rows
 from pacbayes.data.inputs import read_inputs
+from pacbayes.data.split import with_stored_columns
 from pacbayes.data.tasks import load_task
 from pacbayes.models.factories import completed_model, network_factory
 from pacbayes.risks import Risk
@@ -100,15 +101,17 @@ def _task_saved_from_python(
     if description["kind"] == "table":
         data = {"kind": "table", "path": train, "label": description["label"]}
         data["test_fraction"] = description.get("test_fraction", 0)
+        data["rows"] = description.get("sampled_rows")
         return load_task(
             data | {"classes": description["classes"] or None},
             regression=record.risk.regression,
             stored=description,
         )
-    return Task(
+    task = Task(
         train=read_rows(train).sample(),
         test=None if test is None else read_rows(test).sample(),
         unlabelled=None
         if unlabelled is None
         else lambda _: read_inputs(unlabelled, description)[0],
     )
+    return with_stored_columns(task, description) if "frame_columns" in description else task
