@@ -7,6 +7,7 @@ import logging
 import os
 import statistics
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,8 @@ import pandas as pd
 from sklearn.ensemble import HistGradientBoostingClassifier
 
 import pacbayes as pb
-from pacbayes.certificate.split import split_indices
+from pacbayes.certificate.split import divide
+from pacbayes.data.tables.load import load_frame
 
 FOLDER = Path(os.environ.get("PACBAYES_DATA", ""), "tables")
 NO_HEADER: dict[str, Any] = {"header": None}
@@ -39,19 +41,21 @@ def read(name: str) -> tuple[pd.DataFrame, pd.Series]:
 def beside_trees(name: str, seed: int) -> tuple[float, float]:
     """Both hold-out bounds, from the same prior rows and bound rows."""
     frame, labels = read(name)
-    claim = (
-        pb.PACBayesClassifier(split_seed=seed)
-        .fit(frame, labels)
-        .certificate_.claim("prior", "holdout")
-    )
-    assert claim is not None
-    prior, bound = split_indices(rows=len(frame), fraction=0.5, seed=seed)
+    c = pb.PACBayesClassifier(split_seed=seed).fit(frame, labels).certificate_
+    claim = c.claim("prior", "holdout")
+    task = replace(load_frame(frame, labels, test_fraction=0), seed=seed)
+    prior, scored, readings, _, record = divide(task, lambda rows: c.split.fraction)
+    assert claim is not None and record == c.split
     typed = frame.astype(dict.fromkeys(frame.select_dtypes(exclude="number"), "category"))
     trees = HistGradientBoostingClassifier(random_state=0).fit(
         typed.iloc[prior], labels.iloc[prior]
     )
-    errors = int((trees.predict(typed.iloc[bound]) != labels.iloc[bound]).sum())
-    return claim.bound, pb.bounds.clopper_pearson(errors=errors, n=len(bound), delta=0.05)
+    wrong = trees.predict(typed.iloc[scored]) != labels.iloc[scored].to_numpy()
+    # Where rows repeat, the trees too get the larger bound of the two readings.
+    return claim.bound, max(
+        pb.bounds.clopper_pearson(errors=int(own.sum()), n=len(own), delta=0.05)
+        for own in [wrong[mask] for mask in readings] or [wrong]
+    )
 
 
 def errors() -> None:
