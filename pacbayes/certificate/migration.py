@@ -45,9 +45,8 @@ def migrated(content: Any, path: Path) -> Content:
             raise PACBayesError(f"{path} has format 1, which has no such prior or claims.")
         return _from_format_2(content) if stored < 3 else content
     except (KeyError, TypeError, AttributeError, StopIteration) as error:
-        raise PACBayesError(
-            f"{path} has a bad field, {error if error.args else 'claims'}: it is missing."
-        ) from None
+        field = error if error.args else "claims"
+        raise PACBayesError(f"{path} has a bad field, {field}: it is missing.") from None
 
 
 def as_stored(content: Content) -> Content:

@@ -285,16 +285,14 @@ def _thinned(
     rng = _generator(seed, "thinning")
     candidates = rng.permutation(np.setdiff1d(np.arange(len(rows)), unscored))
     drawn = np.sort(candidates[np.unique(inputs[candidates], return_index=True)[1]])
-    keep = ~odd[inputs[drawn]] & (
-        rng.random_sample(len(drawn)) * chance[inputs[drawn]] < chance.min()
-    )
+    lucky = rng.random_sample(len(drawn)) * chance[inputs[drawn]] < chance.min()
     learnt = prior[odd[inputs[prior]]]
     if len(prior) and len(learnt) < 2:
         raise PACBayesError(
             f"The {len(rows):,} rows hold only {len(copies):,} distinct inputs, too few to learn "
             "from if they may be copies. If they recur naturally, set data.duplicates=natural."
         )
-    return learnt, drawn[keep]
+    return learnt, drawn[lucky & ~odd[inputs[drawn]]]
 
 
 def _check_share(share: float, key: str) -> None:

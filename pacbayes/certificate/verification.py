@@ -24,12 +24,7 @@ from pacbayes.certificate.digests import (
 )
 from pacbayes.certificate.migration import is_intact, records_caveats
 from pacbayes.certificate.randomized import second_claim, trials_of, under_second_risk, with_trials
-from pacbayes.certificate.record import (
-    EXPORTS,
-    INPUTS_FILE,
-    Certificate,
-    certificate_path,
-)
+from pacbayes.certificate.record import EXPORTS, INPUTS_FILE, Certificate, certificate_path
 from pacbayes.certificate.scope import bound_units
 from pacbayes.certificate.weights import SIGNATURE, WEIGHT_FILES, Weights, group
 from pacbayes.support.errors import PACBayesError
@@ -150,17 +145,16 @@ def _check_settings(c: Certificate, found: Mismatches) -> None:
     found.compare("n", c.n, bound_units(split), source)
     found.compare("unit", c.unit, "group" if split.groups else "row", source)
     found.compare("digests.split", digests.split, split.digest, source)
-    block = (c.theorem, c.kl, c.block_size, c.bound, c.draw_theorem, digests.posterior)
     if digests.posterior:
         seeds = (c.prior.seed, c.seed)
         noise = noise_digest(prior=str(digests.prior), posterior=digests.posterior, seeds=seeds)
         source = "seed, prior.seed, digests.prior, digests.posterior"
         found.compare("digests.noise", digests.noise, noise, source)
+    absent = [x is None for x in (c.theorem, c.kl, c.block_size, c.bound, c.draw_theorem)]
     faults = {
-        "theorem, kl, block_size, bound, draw_theorem and digests.posterior go together": len(
-            {field is None for field in block}
-        )
-        > 1,
+        "theorem, kl, block_size, bound, draw_theorem and digests.posterior go together": (
+            set(absent) != {digests.posterior is None}
+        ),
         "prior.epsilon must be given exactly when prior.kind is private": (
             (c.prior.kind == "private") != (c.prior.epsilon is not None)
         ),
@@ -210,8 +204,7 @@ def _check_counts(c: Certificate, found: Mismatches) -> None:
 
 def _check_arithmetic(c: Certificate, found: Mismatches) -> Certificate:
     """Returns the record, with the caveat of a contradiction if its format has no place for it."""
-    if found:
-        found.refuse("The certificate")
+    found.refuse("The certificate")
     source = "theorem, kl, n, histogram, strata, block_size, delta, priors_tried, runs_tried"
     if c.bound is not None:
         with found.computing("bound", source):

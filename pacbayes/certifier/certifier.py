@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
-from torch import Tensor
 
 from pacbayes.certificate import randomized
 from pacbayes.certificate.budget import CertificateSettings
@@ -92,10 +91,8 @@ class Certifier:
         return with_assumptions(c, cached=runtime.feature_cache is not None)
 
     def digests(self) -> Digests:
-        predictors, digests = (
-            self.predictors,
-            replace(self.split.digests(), prior=self.prior.digest),
-        )
+        predictors = self.predictors
+        digests = replace(self.split.digests(), prior=self.prior.digest)
         if not predictors.draw:
             return digests
         return replace(
@@ -119,9 +116,8 @@ class Certifier:
             unseen += [] if found.seen else [split.test.inputs]
         if not predictors.draw:
             return found, doubts
-        found = replace(
-            found, log_ratio=predictors.weights.log_ratio, head_only=self.prior.cut.head_only
-        )
+        ratio = predictors.weights.log_ratio
+        found = replace(found, log_ratio=ratio, head_only=self.prior.cut.head_only)
         if unseen and self.prior.risk.plain_error and not split.record.groups:
             features = predictors.features(unseen[0])
             guesses = predictors.scores("mean", features).argmax(1)
@@ -143,7 +139,7 @@ class Certifier:
     @cached_property
     def mean_errs(self) -> np.ndarray:
         """Where the mean network errs. Results can differ between ranks, so all use rank 0's."""
-        outputs: Tensor = self.predictors.scores("mean", self.features.inputs)
+        outputs = self.predictors.scores("mean", self.features.inputs)
         losses = self.prior.risk.whole_losses(outputs, self.features.labels)
         return from_first_rank(losses.numpy() > 0)
 

@@ -99,9 +99,8 @@ class Cut:
 
     def features(self, inputs: Inputs, runtime: Runtime = QUIET) -> Inputs:
         """The stem's outputs, computed once for rows with these contents if they fit in memory."""
-        if all(type(layer) in (nn.Flatten, nn.Identity) for layer in self.stem) and isinstance(
-            inputs, Tensor
-        ):
+        reshapes = all(type(layer) in (nn.Flatten, nn.Identity) for layer in self.stem)
+        if reshapes and isinstance(inputs, Tensor):
             return self.stem(inputs)
         key = inputs_digest(inputs)
         if key in self._features:

@@ -1,11 +1,12 @@
 """Checking a run's counts against its data."""
 
+import copy
 import math
-import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import torch
@@ -21,7 +22,7 @@ from pacbayes.certifier.checks import check_outputs
 from pacbayes.certifier.predictors import Predictors
 from pacbayes.certifier.split import SealedSplit
 from pacbayes.certifier.trials import MonteCarlo
-from pacbayes.risks.base import LEVELS, Decision, Risk
+from pacbayes.risks.base import LEVELS, Decision
 from pacbayes.support.devices import environment
 from pacbayes.support.errors import PACBayesError
 
@@ -50,18 +51,17 @@ def recount_claims(
     """Count every loss of a verified run again, and replay its trials. Raises on any mismatch."""
     c, found, stored = before.certificate, Mismatches(), predictors.prior.description
     check_same_rows(c, split)
-    if (c.digests.test_rows and split.test is None) or (
-        c.digests.unlabelled_rows and split.unlabelled is None
-    ):
-        raise PACBayesError("This run has claims on test or unlabelled rows. Pass those rows too.")
-    split = split.with_held_out(None, None)
-    split.test = split.test if c.digests.test_rows else None
-    split.unlabelled = split.unlabelled if c.digests.unlabelled_rows else None
+    split = copy.copy(split)
+    for name in ("test", "unlabelled"):
+        if not getattr(c.digests, f"{name}_rows"):
+            setattr(split, name, None)
+        elif getattr(split, name) is None:
+            raise PACBayesError(f"This run has claims on {name} rows. Pass those rows too.")
     for key in split.description.keys() & READ_ALIKE:
-        read = split.description[key]
-        if key == "classes" and not c.classes and stored.get(key) != read:  # As once stored.
-            read = [" ".join(unicodedata.normalize("NFKC", name).split()) for name in read]
-        found.compare(f"inputs.json: {key}", stored.get(key), read, "this data")
+        ours, theirs = stored.get(key), split.description[key]
+        if key == "classes" and not c.classes:
+            ours, theirs = ([*map(_as_shown, names or ())] for names in (ours, theirs))
+        found.compare(f"inputs.json: {key}", ours, theirs, "this data")
 
     certifier = Certifier(predictors, split)
     digests = replace(certifier.digests(), encoder=c.digests.encoder)
@@ -81,6 +81,11 @@ def recount_claims(
     found.refuse("The run")
     checked = (*before.checked, "the rows' digests, and the prior's seal on them", *replay.checked)
     return Verification(c, tuple(dict.fromkeys(checked)), (*replay.unchecked, *NEVER_CHECKED))
+
+
+def _as_shown(name: str) -> str:
+    """A record with no classes of its own may have had their names stored in this form."""
+    return "".join(filter(str.isprintable, " ".join(normalize("NFKC", name).split())))
 
 
 class _Replay:
@@ -135,9 +140,8 @@ class _Replay:
             if old.n != size:
                 rows = whole.features.take(whole.population.positions)
                 outputs = self.predictors.scores("mean", rows.inputs).numpy()
-                if not self.changes or abs(old.n - size) > _near_ties(
-                    c, "mean", outputs, rows.labels.numpy()
-                ):
+                room = _near_ties(c, "mean", outputs, rows.labels.numpy()) if self.changes else 0
+                if abs(old.n - size) > room:
                     self.found.compare(f"{path}n", old.n, size, "the mean network's errors")
                     continue
             new = run.stratum(old.trials, runtime=self.predictors.runtime) if size else None
@@ -216,7 +220,7 @@ class _Replay:
 
 def _near_ties(c: Certificate, predictor: str, outputs: np.ndarray, labels: np.ndarray) -> int:
     """By how much the rows' whole losses move, in all, if rounding moves any one output."""
-    risk: Risk = c.risk.of(predictor)
+    risk = c.risk.of(predictor)
 
     def losses(outputs: np.ndarray) -> np.ndarray:
         decided = risk.decide(outputs, c.thresholds) if isinstance(risk, Decision) else outputs

@@ -161,15 +161,13 @@ class Rows(Dataset[tuple[Tensor, float]]):
         return Sample(self.inputs, self.labels.cpu().numpy(), groups)
 
     def population(self) -> Population:
-        groups = None if self.groups is None else self.groups.numpy()
-        return Population.of(np.ones(len(self), bool), groups)
+        return Population.of(np.ones(len(self), bool), self.sample().groups)
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, index: int) -> tuple[Tensor, float]:
-        label = self.labels[index].item()
-        return self.inputs[torch.tensor([index])][0], label
+        return self.inputs[torch.tensor([index])][0], self.labels[index].item()
 
     def take(self, index: Tensor | np.ndarray) -> "Rows":
         index = torch.as_tensor(index)

@@ -33,30 +33,26 @@ class SealedSplit:
     """Whether the rows show an order that no column explains. That only narrows the scope."""
 
     def __init__(self, task: Task, share: Callable[[int], float]) -> None:
-        sample, self.description, self._encoder = task.train, dict(task.description), task.encoder
-        if task.encoder is None:
-            check_finite(inputs := self._encoded(sample.inputs), "training")
+        sample, encoder, self.description = task.train, task.encoder, dict(task.description)
+        if encoder is None:
+            check_finite(inputs := _as_inputs(sample.inputs), "training")
             task = replace(task, train=(sample := _with_keys(sample, inputs)))
         prior, self.positions, readings, carved, self.record = divide(task, share)
-        if task.encoder is not None:
-            self.description |= task.encoder.fit(sample.inputs.take(prior))
-            inputs = self._encoded(sample.inputs)
-        self._encoder = None
+        if encoder is not None:
+            self.description |= encoder.fit(sample.inputs.take(prior))
+            inputs = _as_inputs(encoder.encode(sample.inputs, self.description))
         self.classes, self.caveats = task.classes, task.caveats
         if self.classes or "kind" in self.description:
             self.description["classes"] = list(self.classes)
-        self.fraction, self.seed, self.n = (
-            self.record.fraction,
-            self.record.seed,
-            bound_units(self.record),
-        )
-        self.digest = self.record.digest
+        self.fraction, self.seed = self.record.fraction, self.record.seed
+        self.n, self.digest = bound_units(self.record), self.record.digest
 
         rows = Rows.of(inputs, sample)
         self.prior_rows, self.scored_rows = rows.take(prior), rows.take(self.positions)
         self.bound_rows = rows.take(self.positions[readings[0]]) if readings else self.scored_rows
         self.scored = replace(sample.take(self.positions), readings=readings)
         self.prior_digest, self.bound_digest, _ = self._seal = self._digests()
+        # Repeated inputs on the prior's side that it did not learn from are training rows too.
         used = np.concatenate([prior, self.positions[self.scored.masks[0]], carved])
         self._thinned_out = rows.take(np.setdiff1d(np.arange(len(rows) * bool(readings)), used))
 
@@ -68,8 +64,8 @@ class SealedSplit:
             self.test = rows.take(carved)
             self.tested = sample.take(carved).with_readings(task.duplicates)
         elif (test := task.test) is not None:
-            if task.encoder is not None:
-                test = replace(test, inputs=task.encoder.encode(test.inputs, self.description))
+            if encoder is not None:
+                test = replace(test, inputs=encoder.encode(test.inputs, self.description))
             self._hold_out(test, None)
         if task.unlabelled is not None:
             self._hold_out(None, task.unlabelled(self.description))
@@ -140,10 +136,8 @@ class SealedSplit:
             )
         for name, (keys, units) in others.items():
             # A fresh row has a twin among the training rows about as often as a training row does.
-            twins, variance = (
-                float(np.isin(keys, known).mean()),
-                max(share * (1 - share), 1 / units),
-            )
+            twins = float(np.isin(keys, known).mean())
+            variance = max(share * (1 - share), 1 / units)
             noise = math.sqrt(variance * (1 / units + 2 / (self.record.groups or self.record.rows)))
             if twins - share > min(4 * noise + 0.002, 0.5) or np.array_equal(np.sort(keys), known):
                 found[name] = Caveat(
@@ -163,11 +157,11 @@ class SealedSplit:
     def _hold_out(self, test: Sample | None, unlabelled: Any) -> None:
         example = self.bound_rows.inputs[:1]
         if unlabelled is not None:
-            self.unlabelled = self._encoded(unlabelled)
+            self.unlabelled = _as_inputs(unlabelled)
             check_like(self.unlabelled, example, "unlabelled")
         if test is None:
             return
-        self.test, self._carved = Rows.of(self._encoded(test.inputs), test), False
+        self.test, self._carved = Rows.of(_as_inputs(test.inputs), test), False
         check_like(self.test.inputs, example, "test")
         self.tested = replace(_with_keys(test, self.test.inputs), inputs=None)
         self.tested = self.tested.with_readings(self.record.duplicates)
@@ -183,11 +177,6 @@ class SealedSplit:
                     "are not of new subjects. Move each subject to one side."
                 )
 
-    def _encoded(self, inputs: Any) -> Inputs:
-        if self._encoder is not None:
-            inputs = self._encoder.encode(inputs, self.description)
-        return torch.from_numpy(inputs) if isinstance(inputs, np.ndarray) else inputs
-
     def _digests(self) -> tuple[str, str, str]:
         scored = self.scored_rows.digest()
         bound = scored if self.bound_rows is self.scored_rows else self.bound_rows.digest()
@@ -196,13 +185,15 @@ class SealedSplit:
         return self.prior_rows.digest(), scored, bound
 
 
+def _as_inputs(inputs: np.ndarray | Inputs) -> Inputs:
+    return torch.from_numpy(inputs) if isinstance(inputs, np.ndarray) else inputs
+
+
 def _with_keys(sample: Sample, inputs: Inputs) -> Sample:
     if sample.keys is not None:
         return sample
-    keys = keys_of(inputs)
-    return replace(
-        sample, keys=keys if sample.times is None else keys ^ sample.times.view(np.int64)
-    )
+    times = 0 if sample.times is None else sample.times.view(np.int64)
+    return replace(sample, keys=keys_of(inputs) ^ times)
 
 
 def _keys(rows: Rows) -> np.ndarray:
