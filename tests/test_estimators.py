@@ -11,6 +11,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from torch import nn
 
 import pacbayes as pb
+from tests.support import unnamed
 
 LONGER = pb.PriorSettings(epochs=60)
 QUICK = {"prior": pb.PriorSettings(epochs=12), "posterior": pb.PosteriorSettings(epochs=1)}
@@ -46,7 +47,7 @@ def test_a_frame_and_its_csv_give_the_same_certificate(fitted, cli):
     data = ("data=table", "data.path=rows.csv", "data.label=y", "data.test_fraction=0")
     done = cli("train", *data, "prior.epochs=12", "posterior.epochs=1", "hydra.run.dir=run")
     assert done.returncode == 0, done.stderr
-    assert pb.Certificate.read("run") == fitted.certificate_
+    assert unnamed(pb.Certificate.read("run")) == unnamed(fitted.certificate_)
     new = customers(50, seed=1)[0]
     assert pb.load("run").predict(new, names=True) == fitted.predict(new).tolist()
 

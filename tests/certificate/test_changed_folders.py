@@ -60,8 +60,8 @@ def change_inputs(run, change):
 
 
 def swap_columns(inputs):
-    by_name = {each["column"]: each for each in inputs["inputs"]}
-    by_name["spend"]["column"], by_name["calls"]["column"] = "calls", "spend"
+    for each in inputs["inputs"]:
+        each["column"] = {"spend": "calls", "calls": "spend"}.get(each["column"], each["column"])
 
 
 def reverse(key):
