@@ -52,7 +52,9 @@ def read_delimited(path: Path, text: io.BytesIO, *, option: str) -> Table:
         content = re.sub(padded.encode(), rb"\1", content)
     width = statistics.mode(_widths(head, delimiter) or [1])
     try:
-        cells, numbers = _parse(path, content + b"\n" * (not content.strip()), delimiter, width)
+        cells, numbers = _parse(
+            path, content + b"\n" * (not content or content.isspace()), delimiter, width
+        )
     except (pa.ArrowInvalid, csv.Error) as error:
         _check_quotes(path, content, delimiter)
         raise PACBayesError(f"{path} cannot be parsed ({first_line(error)}).") from error
@@ -60,9 +62,11 @@ def read_delimited(path: Path, text: io.BytesIO, *, option: str) -> Table:
     if lines + (not content.endswith((b"\n", b"\r"))) > len(numbers):
         _check_quotes(path, content, delimiter)
     del content
-    order = np.argsort(numbers, kind="stable")
-    columns = [Column.of(cells.pop(0)) for _ in range(len(cells))]
-    columns = [Column(column.values, column.codes[order]) for column in columns]
+    order, columns = np.argsort(numbers, kind="stable"), []
+    while cells:
+        column = Column.of(cells.pop(0))
+        columns.append(Column(column.values, column.codes[order]))
+        pa.default_memory_pool().release_unused()
     return Table(path.name, columns, numbers[order], delimiter=delimiter)
 
 

@@ -199,7 +199,12 @@ def _numbers(texts: pa.Array, unit: str, spellings: Spellings) -> np.ndarray:
 
 def _dates(texts: pa.Array, first_year: int | None, spellings: Spellings) -> np.ndarray:
     """Days and times are read apart, since each repeats far more often than the pair."""
-    days, times = map(Column.of, pc.extract_regex(texts, DAY_AND_TIME).flatten())
+    # Cutting ISO's form at a fixed place is several times faster than searching for the time.
+    if pc.all(pc.match_substring_regex(texts, r"^(\d{4}-\d\d-\d\d[T ]\d\d:\d\d|$)")).as_py():
+        parts = [pc.utf8_slice_codeunits(texts, *span) for span in ((0, 10), (10,))]
+    else:
+        parts = pc.extract_regex(texts, DAY_AND_TIME).flatten()
+    days, times = map(Column.of, parts)
     readings = _read_each(days, lambda day: read_day(day, first_year or FIRST_YEAR), spellings)
     readings[:, :2] += times.map(read_time, np.float64)[:, None]
     return readings
