@@ -13,8 +13,12 @@ from .certificate import verify as verify
 from .data.split import Split as Split
 from .estimators import PACBayesClassifier as PACBayesClassifier
 from .estimators import PACBayesRegressor as PACBayesRegressor
+from .planning import plan as plan
+from .runs.checking import check as check
+from .runs.export import export_onnx as export_onnx
 from .runs.result import Result as Result
 from .runs.result import load as load
+from .runs.serving import Service as Service
 from .support.errors import PACBayesError as PACBayesError
 from .training.layers import GaussianConv2d as GaussianConv2d
 from .training.layers import GaussianLinear as GaussianLinear

@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import json
 import logging
 import sys
 from collections.abc import Sequence
@@ -26,13 +27,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options = _parser().parse_args(arguments)
         return getattr(commands, options.command)(options) or 0
     except PACBayesError as error:
-        show_error(error)
-        return 1
+        return _failed(error, arguments)
     except BrokenPipeError:
         return 141  # The reader, such as head, has had enough.
     except OSError as error:
-        show_error(f"{error.filename or 'A file operation failed'}: {error.strerror or error}.")
-        return 1
+        cause = f"{error.filename or 'A file operation failed'}: {error.strerror or error}."
+        return _failed(cause, arguments)
     except KeyboardInterrupt as interruption:
         show_error(f"Interrupted. {interruption}".strip())
         return 130
@@ -56,6 +56,13 @@ def show_error(error: object) -> None:
     print(f"error: {error}", file=sys.stderr)
 
 
+def _failed(error: object, arguments: Sequence[str]) -> int:
+    show_error(error)
+    if "--json" in arguments:
+        print(json.dumps({"status": 1, "error": str(error)}))
+    return 1
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "pacbayes", description="Certify a neural network's error on unseen data."
@@ -70,25 +77,44 @@ def _parser() -> argparse.ArgumentParser:
             command.add_argument("--factory", metavar="MODULE.NAME", help="a custom model's code")
         return command
 
+    purpose = "find how many rows reach a target nine times in ten"
+    plan = add("plan", help=purpose, description=purpose, argument_default=argparse.SUPPRESS)
+    plan.add_argument("--target", type=float, required=True, help="the limit to certify")
+    plan.add_argument("--expected", type=float, required=True, help="the true value you expect")
+    plan.add_argument("--limit", help="error, miss, precision, selective, coverage or mean")
+    plan.add_argument("--share", type=float, help="of rows that are positive, alarms or answers")
+    plan.add_argument("--triage", action="store_true", help="misses and precision are both limited")
+    plan.add_argument("--subjects", action="store_true", help="the rows come in groups")
+    plan.add_argument("--time", action="store_true", help="they are split in time")
+    plan.add_argument("--delta", type=float, help="default: 0.05")
+    plan.add_argument("--priors-tried", type=int, help="in a search; default: 1")
+
     add("train", help="train and certify; takes Hydra overrides such as data=mnist")
 
     verify = on_run("verify", "check every claim of a run")
     verify.add_argument("--all", action="store_true", help="list every claim")
-    verify.add_argument("--recount", action="store_true", help="count the errors again")
+    verify.add_argument("--max", type=float, help="give status 5 if the bound is above this")
+    depth = verify.add_mutually_exclusive_group().add_argument
+    depth("--recount", action="store_true", help="count the errors again")
+    depth("--record-only", action="store_true", help="check certificate.json, with no weights")
     verify.add_argument("--accelerator", default="cpu", help="the device for --recount")
 
     predict = on_run("predict", "label new inputs, as CSV")
-    predict.add_argument(
-        "input", type=Path, metavar="INPUT", help="in a format that training reads"
-    )
     predict.add_argument("--predictor", default="deployed", help="default: the deployed network")
     predict.add_argument("--probabilities", action="store_true", help="add calibrated estimates")
-    predict.add_argument("--sheet", help="a workbook's sheet; default: the one that training read")
-    predict.add_argument("--encoding", help="a table's codec, if it is not Unicode: cp1251, say")
-    predict.add_argument("--decimal", choices=("point", "comma"), help="default: as in training")
-    predict.add_argument("--day-first", choices=("true", "false"), help="default: as in training")
     predict.add_argument("--accelerator", default="cpu", help="the device: cuda, say")
     predict.add_argument("-o", "--output", type=Path, help="a new file; default: standard output")
+
+    check = on_run("check", "test the claim on new rows, and see whether their inputs have moved")
+    for command in (predict, check):
+        add_flag = command.add_argument
+        add_flag("input", type=Path, metavar="INPUT", help="in a format that training reads")
+        add_flag("--sheet", help="a workbook's sheet; default: the one that training read")
+        add_flag("--encoding", help="a table's codec, if it is not Unicode: cp1251, say")
+        add_flag("--decimal", choices=("point", "comma"), help="default: as in training")
+        add_flag("--day-first", choices=("true", "false"), help="default: as in training")
+    for command in (plan, verify, check):
+        command.add_argument("--json", action="store_true", default=False, help="print one object")
 
     export = on_run("export", "write the deployed network in another format")
     export.add_argument("--onnx", action="store_true", required=True, help="needs the onnx extra")

@@ -1,25 +1,39 @@
-"""The commands that read a saved run, and ``study``. Each imports only what it needs."""
+"""The commands that read a saved run, ``plan`` and ``study``. Each imports only what it needs."""
 
 import inspect
+import json
 import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Mapping
+from dataclasses import asdict, replace
 from importlib import import_module
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from pacbayes.support.errors import PACBayesError
 
-CONTRADICTED = 3
-"""The exit status for a certificate that its test rows contradict."""
+if TYPE_CHECKING:
+    from pacbayes.certificate import Verification
+
+CONTRADICTED, MOVED, ABOVE_TARGET = 3, 4, 5
+"""Exit statuses: labels refute the claim; inputs have moved; the claim is true but too weak."""
 OTHER_FORMATS = (".xlsx", ".xls", ".parquet", ".json", ".tsv", ".npy", ".npz")
 
 
+def plan(options: Namespace) -> int:
+    from pacbayes import planning
+
+    given = {k: v for k, v in vars(options).items() if k not in ("command", "json")}
+    found = planning.plan(**given)
+    return _answer(options, 0, asdict(found), str(found))
+
+
 def verify(options: Namespace) -> int:
-    from pacbayes import certificate
-    from pacbayes.wording.sentences import statement
+    from pacbayes.wording.sentences import certified, statement
     from pacbayes.wording.summary import every_claim
 
     _refuse_sweep(options.run)
-    outcome = certificate.verify(options.run)
+    outcome = _verified(options.run, record_only=options.record_only)
     if options.recount:
         from pacbayes.api import recount
         from pacbayes.runs.reopen import run_task
@@ -31,13 +45,63 @@ def verify(options: Namespace) -> int:
         outcome = recount(options.run, options.factory, task, runtime=runtime)
     elif options.data or options.test_data or options.unlabelled_data or options.factory:
         raise PACBayesError("The data and the factory are read only with --recount. Add it.")
-    record = outcome.certificate
-    print(("" if record.contradicted else "Verified. ") + "\n".join(statement(record)))
-    if options.all:
-        print(f"\n{every_claim(record)}\n")
+    c, target = outcome.certificate, options.max
+    status, opening = CONTRADICTED * c.contradicted, "Verified. "
+    if options.record_only:
+        opening = "Only the record's arithmetic was checked. If its counts and KL are true: "
+    if target is not None and not 0 <= target < c.risk.ceiling:
+        raise PACBayesError(
+            f"--max must be from 0 to below {c.risk.ceiling:g}, in the units of the "
+            f"{c.risk.description}. Write 5% as 0.05."
+        )
+    lines = [("" if c.contradicted else opening) + "\n".join(statement(c))]
+    if target is not None and not c.contradicted:
+        status = ABOVE_TARGET * (c.deployed.bound > target)
+        side = "ABOVE" if status else "within"
+        lines.append(f"Its bound, {certified(c.deployed.bound, c.risk)}, is {side} the target.")
+    lines += [f"\n{every_claim(c)}\n"] * options.all
     for title, items in (("Checked", outcome.checked), ("Not checked", outcome.not_checked)):
-        print(f"{title}:", *(f"  - {item}" for item in items), sep="\n")
-    return CONTRADICTED if record.contradicted else 0
+        lines += [f"{title}:", *(f"  - {item}" for item in items)]
+    fields = {
+        "record_only": options.record_only,
+        "contradicted": c.contradicted,
+        "risk": c.risk.name,
+        "bound": None if c.contradicted else c.deployed.bound,
+        "delta": c.delta,
+        "max": target,
+        "statement": statement(c),
+        "checked": outcome.checked,
+        "not_checked": outcome.not_checked,
+    }
+    return _answer(options, status, fields, "\n".join(lines))
+
+
+def _verified(run: Path, *, record_only: bool) -> "Verification":
+    from pacbayes.certificate import Certificate, verify
+    from pacbayes.certificate.migration import is_intact
+    from pacbayes.certificate.record import certificate_path
+    from pacbayes.support.files import read_json
+
+    if not record_only:
+        try:
+            return verify(run)
+        except PACBayesError as error:
+            hint = "\nWithout its files, --record-only checks less." * ("is missing" in str(error))
+            raise PACBayesError(f"{error}{hint}") from None
+    outcome = verify(Certificate.read(run))
+    if not is_intact(read_json(certificate_path(run))):
+        raise PACBayesError("The digest is not that of the record: a field was changed or deleted.")
+    return replace(outcome, not_checked=("that any model is this record's", *outcome.not_checked))
+
+
+def check(options: Namespace) -> int:
+    from pacbayes.runs import checking
+
+    _refuse_sweep(options.run)
+    written = _how_written(options)
+    found = checking.check(options.run, options.input, make_network=options.factory, **written)
+    status = CONTRADICTED if found.contradicted else MOVED * found.moved
+    return _answer(options, status, asdict(found), str(found))
 
 
 def predict(options: Namespace) -> int:
@@ -56,9 +120,7 @@ def predict(options: Namespace) -> int:
         raise PACBayesError("--probabilities are calibrated for the deployed network alone.")
     device = find_device(options.accelerator, "--accelerator")
     result = load(options.run, options.factory)
-    written = {key: getattr(options, key) for key in ("sheet", "encoding", "decimal")}
-    day_first = options.day_first and options.day_first == "true"
-    inputs, names = read_inputs(options.input, result.inputs, **written, day_first=day_first)
+    inputs, names = read_inputs(options.input, result.inputs, **_how_written(options))
     outputs = result.outputs(inputs, options.predictor, device=device)
     certificate, columns = result.certificate, {"row": names}
     for name, answers in result.columns(outputs, options.predictor).items():
@@ -86,19 +148,15 @@ def predict(options: Namespace) -> int:
 
 
 def export(options: Namespace) -> None:
-    from pacbayes.data.inputs import read_inputs
-    from pacbayes.runs.export import write_onnx
-    from pacbayes.runs.result import load
+    from pacbayes import certificate
+    from pacbayes.runs.export import export_onnx
+    from pacbayes.runs.serving import ONNX_FILE
     from pacbayes.wording.sentences import statement
 
     _refuse_sweep(options.run)
-    path, result = (
-        options.output or options.run / "deployed.onnx",
-        load(options.run, options.factory),
-    )
-    given = None if options.check is None else read_inputs(options.check, result.inputs)[0]
-    rows = write_onnx(result.network(), result.posterior.prior.example, path, given)
-    print(*statement(result.certificate), sep="\n")
+    path = options.output or options.run / ONNX_FILE
+    rows = export_onnx(options.run, options.factory, output=path, check=options.check)
+    print(*statement(certificate.verify(options.run, exports=False).certificate), sep="\n")
     print(f"Wrote {path}. In onnxruntime it gave the same predictions on {rows:,} rows.")
 
 
@@ -165,8 +223,21 @@ def study(options: Namespace) -> None:
 
 def _refuse_sweep(folder: Path) -> None:
     from pacbayes.runs.folder import SWEEP_FILE
-    from pacbayes.sweeps.folder import read_sweep
 
     if (folder / SWEEP_FILE).exists():
+        from pacbayes.sweeps.folder import read_sweep
+
         best = read_sweep(folder).best().folder
         raise PACBayesError(f"{folder} is a sweep. Name one of its runs; the best is {best}.")
+
+
+def _how_written(options: Namespace) -> dict[str, Any]:
+    day_first = options.day_first and options.day_first == "true"
+    written = {key: getattr(options, key) for key in ("sheet", "encoding", "decimal")}
+    return written | {"day_first": day_first}
+
+
+def _answer(options: Namespace, status: int, fields: Mapping[str, Any], text: str) -> int:
+    """Print the text, or under ``--json`` one object, and return the status."""
+    print(json.dumps({"status": status, **fields}) if options.json else text)
+    return status

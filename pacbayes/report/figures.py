@@ -170,6 +170,21 @@ def flatness_chart(profile: Mapping[str, Any], risk: Risk) -> Figure | None:
     return figure
 
 
+def trade_off_chart(curves: Mapping[str, Sequence[float]], rows: object) -> Figure | None:
+    """The first two measurements at each threshold. The middle threshold is the certified one."""
+    if not curves:
+        return None
+    (across, x), (up, y), *_ = curves.items()
+    figure, (panel,) = new_figure(panel_size=(WIDTH, 3.2))
+    # A threshold that no row passes has no rate.
+    points = [(a, b) for a, b in zip(x, y, strict=True) if a or b]
+    panel.plot(*zip(*points, strict=True), ".-", c=ORANGE, label=f"on the {literal(rows)} rows")
+    panel.plot(x[len(x) // 2], y[len(y) // 2], "o", c=BLUE, ms=10, label="the certified threshold")
+    panel.set(xlabel=literal(across), ylabel=literal(up))
+    panel.legend(frameon=False, fontsize="small")
+    return figure
+
+
 class Point(NamedTuple):
     setting: object
     bound: float

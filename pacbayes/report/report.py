@@ -46,6 +46,9 @@ def _run(folder: Path) -> dict[str, Any]:
         "charts": {
             "bound": certificate.bound and figures.bound_chart(certificate, metrics),
             "comparison": figures.comparison_chart(comparison, risk) if comparison else None,
+            "trade_off": figures.trade_off_chart(
+                metrics.get("trade_off", {}), metrics.get("deployed", {}).get("rows")
+            ),
             "curves": figures.curves_chart(metrics.get("curves", ())),
             "layers": figures.layers_chart(metrics.get("kl_by_tensor", {})),
             "flatness": figures.flatness_chart(metrics.get("flatness", {}), risk),

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pacbayes.certifier.networks import made_up_rows, same_logits
-from pacbayes.certifier.rows import Inputs, chunks
+from pacbayes.certifier.networks import Factory, made_up_rows, same_logits
+from pacbayes.certifier.rows import chunks
 from pacbayes.support.devices import full_precision
 from pacbayes.support.errors import PACBayesError, first_line
 from pacbayes.support.files import check_absent, write_file
@@ -77,13 +77,37 @@ def _export(network: nn.Module, example: Tensor) -> bytes:
     return buffer.getvalue()
 
 
-def write_onnx(network: nn.Module, example: Tensor, path: Path, given: Inputs | None) -> int:
-    """Returns how many rows were compared: made-up ones, and those ``given``."""
+def export_onnx(
+    run: str | Path,
+    make_network: Factory | str | None = None,
+    *,
+    output: str | Path | None = None,
+    check: str | Path | None = None,
+) -> int:
+    """Write a run's deployed network, with any decision, for onnxruntime and ``Service``.
+
+    Args:
+        run: the run's folder.
+        make_network: as for ``load``.
+        output: a new file; by default ``deployed.onnx`` in that folder.
+        check: a file of inputs on which the export must give the certified network's answers.
+
+    Returns:
+        How many rows were compared: made-up ones, and those of ``check``.
+    """
+    from pacbayes.data.inputs import read_inputs
+    from pacbayes.runs.result import load  # It imports this module.
+    from pacbayes.runs.serving import ONNX_FILE, run_digest
+
     if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise PACBayesError('ONNX needs its extra: pip install ".[onnx]".')
     import onnxruntime
 
-    check_absent(path.parent, [path.name], advice="Choose another name with -o.")
+    result, folder = load(run, make_network), Path(run).expanduser()
+    network, example = result.network(), result.posterior.prior.example
+    given = None if check is None else read_inputs(check, result.inputs)[0]
+    path = Path(output or folder / ONNX_FILE)
+    check_absent(path.parent, [path.name], advice="Delete it, or choose another name with -o.")
     try:
         with tracing():
             program = torch.onnx.export(
@@ -98,6 +122,7 @@ def write_onnx(network: nn.Module, example: Tensor, path: Path, given: Inputs | 
             model = program.model_proto
             for node in model.graph.node:
                 del node.metadata_props[:]  # Local paths.
+            model.metadata_props.add(key="run", value=run_digest(folder))
             content = model.SerializeToString()
             session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     except PACBayesError as error:

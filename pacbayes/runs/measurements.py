@@ -21,6 +21,7 @@ from pacbayes.certifier.rows import take
 from pacbayes.certifier.sampler import Sampler
 from pacbayes.risks import Risk
 from pacbayes.risks.base import Decision
+from pacbayes.runs.shift import shares_of, watched
 from pacbayes.training.factory import logit_reader
 
 FLATNESS_SCALES = (0.0, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0)
@@ -65,6 +66,9 @@ def measure(certifier: Certifier, certificate: Certificate) -> dict[str, Any]:
                 "rows": where,
                 "counts": _confusion(outputs, rows.labels, classes),
             }
+        scores, inputs = certifier.scores["prior"].numpy(), split.scored_rows.inputs
+        series = watched(certificate, split.description, inputs, scores)
+        metrics["shares"] = shares_of(series, split.scored)
         if predictors.draw:
             metrics["flatness"] = {
                 "rows": where,

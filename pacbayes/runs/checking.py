@@ -1,0 +1,200 @@
+"""Whether a run's claim still holds on a batch of new rows, and whether their inputs have moved."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pacbayes.bounds.checks import format_up
+from pacbayes.certificate import Certificate
+from pacbayes.certificate.claims import CLAIMS, CONTRADICTION_LEVEL, SIDE_CLAIMS
+from pacbayes.certificate.evidence import Findings, Scored, lower_limit, mean_loss
+from pacbayes.certificate.record import Part
+from pacbayes.certificate.split import Sample
+from pacbayes.certifier.networks import Factory
+from pacbayes.certifier.rows import check_like, keys_of
+from pacbayes.data.batches import Batch, read_batch
+from pacbayes.data.inputs import batch_doubts
+from pacbayes.data.labels import subgroup_names
+from pacbayes.runs.folder import read_config
+from pacbayes.runs.result import load
+from pacbayes.runs.shift import LEAST_SHIFT, Shift, independent_rows, shifts, watched
+from pacbayes.support.errors import PACBayesError, listing
+from pacbayes.wording.sentences import class_names, refutations, units
+
+FEWEST_UNITS = 30
+LARGEST_UNSEEN_SHIFT = 0.8
+"""A batch in which a larger shift could go unseen is too small to pass."""
+
+
+@dataclass(frozen=True)
+class Tested:
+    """One ``bound`` of the certificate, beside the batch's ``count`` rows or subjects."""
+
+    name: str
+    bound: float
+    measured: float
+    at_least: float
+    count: int
+
+
+@dataclass(frozen=True)
+class Check:
+    """What a batch shows. It prints as ``pacbayes check`` does.
+
+    Attributes:
+        contradicted: whether its labels, or the run's own test rows, refute a claim.
+        moved: whether its inputs are unlike the bound rows'.
+        tests: for each bound, its ``name``, ``bound``, ``measured``, ``at_least`` and ``count``.
+        shifts: each input that has moved, the furthest first: ``name``, ``share``, ``at_least``.
+        notes: what else was found, and what could not be checked.
+    """
+
+    contradicted: bool
+    moved: bool
+    tests: tuple[Tested, ...]
+    shifts: tuple[Shift, ...]
+    notes: tuple[str, ...]
+
+    def __str__(self) -> str:
+        lines = []
+        if refuted := [test for test in self.tests if test.at_least > test.bound]:
+            lines.append("CONTRADICTED. The labels put the risk on such rows above the claim.")
+        elif self.tests and not self.contradicted:
+            lines.append("Not contradicted: the labels are consistent with the claim.")
+        lines += [
+            f"  {r.name}: {r.measured:,.4f} (n = {r.count:,}), surely at least {r.at_least:,.4f}; "
+            f"the bound is {format_up(r.bound)}"
+            for r in refuted or self.tests[:10]
+        ]
+        lines += ["MOVED. The certificate does not cover inputs like these."] * self.moved
+        lines += [
+            f"  {s.name}: {s.share:.0%} of rows have moved, and surely at least {s.at_least:.0%}"
+            for s in self.shifts
+        ]
+        return "\n".join([*lines, *self.notes])
+
+
+def check(
+    run: str | Path,
+    rows: Any,
+    labels: Any = None,
+    *,
+    groups: Any = None,
+    make_network: Factory | str | None = None,
+    **written: Any,
+) -> Check:
+    """Test a run's claim on new rows, if they have labels, and see whether their inputs have moved.
+
+    Args:
+        run: the run's folder.
+        rows: a path that ``pacbayes predict`` reads, or what ``Result.predict`` takes. They must be
+            new, and labelled without regard to the model's errors.
+        labels: one a row. By default a table's label column, an npz file's ``y``, or the names of
+            the images' folders.
+        groups: each row's subject, likewise, if the run has groups.
+        make_network: as for ``load``.
+        **written: a file's ``sheet``, ``encoding``, ``decimal`` or ``day_first``.
+
+    Raises:
+        PACBayesError: if the batch cannot be read, or shows nothing and is too small to pass.
+    """
+    result = load(run, make_network)
+    c, description, predictors = result.certificate, result.inputs, result.predictors()
+    batch = read_batch(rows, description, {"label": labels, "group": groups}, **written)
+    check_like(batch.inputs, predictors.prior.example, "new")
+    features, names = predictors.features(batch.inputs), {"prior", c.deployed.predictor}
+    scores = {name: predictors.scores(name, features).numpy() for name in names}
+    subjects = batch.groups() if c.unit == "group" else None
+    sample = Sample(None, np.zeros(len(features)), subjects, keys=keys_of(batch.inputs))
+    notes = [f"Ignored the column(s) {listing(batch.extra)}."] if batch.extra else []
+
+    found, unseen, stored = [], 1.0, result.metrics.get("shares")
+    if stored:
+        found = shifts(stored, watched(c, description, batch.inputs, scores["prior"]), sample)
+        unseen = LEAST_SHIFT + max(shift.share - shift.at_least for shift in found)
+    furthest = {s.name: s for s in sorted(found, key=lambda s: s.at_least)}
+    moved = [s for s in furthest.values() if s.at_least > LEAST_SHIFT]
+    doubts = batch_doubts(batch.inputs, description)
+    if moved or doubts:
+        notes += doubts
+    elif unseen <= LARGEST_UNSEEN_SHIFT:
+        notes.append(
+            f"No input was seen to move, though a move of up to {unseen:.0%} of the rows could go "
+            "unseen. Unmoved inputs prove nothing about risk."
+        )
+    else:
+        cause = f"the batch or the run has too few {units(c)}" if stored else "the run has no bins"
+        notes.append(f"The inputs were not checked in full: {cause} to compare.")
+
+    tests, enough = [], unseen <= LARGEST_UNSEEN_SHIFT
+    if "label" in batch.roles:
+        scored = _scored(Path(run).expanduser(), c, description, batch, Scored(sample, scores))
+        tests, untested, enough = _tests(c, scored)
+        notes += [f"Too few {units(c)} to test {listing(untested)}."] * bool(untested)
+        if (count := len(independent_rows(scored.sample))) < FEWEST_UNITS:
+            notes.append(f"A pass takes {FEWEST_UNITS} labelled {units(c)}, not {count}.")
+            enough = False
+    else:
+        column = f" (a column {description['label']!r})" if "label" in description else ""
+        notes.append(f"The claim was not tested: the batch has no labels{column}.")
+    if (refuted := any(test.at_least > test.bound for test in tests)) and c.split.in_time:
+        notes.append("The claim may be true of its own period, but has not carried over to this.")
+    contradicted = refuted or c.contradicted
+    if not (contradicted or moved or doubts or enough):
+        raise PACBayesError(f"This batch cannot pass. {' '.join(notes)}")
+    moved.sort(key=lambda shift: -shift.share)
+    notes = [*refutations(c), *notes]
+    return Check(contradicted, bool(moved or doubts), tuple(tests), tuple(moved), tuple(notes))
+
+
+def _scored(
+    folder: Path, c: Certificate, description: Mapping[str, Any], batch: Batch, whole: Scored
+) -> Scored:
+    """The rows that have a label, under each reading of their repeats."""
+    if c.unit == "group" and whole.sample.groups is None:
+        column = description.get("group", "groups")
+        raise PACBayesError(f"The claim counts subjects, and the batch lacks {column!r}. Add it.")
+    outputs = whole.outputs[c.deployed.predictor]
+    classes = class_names(c, description) or list(map(str, range(outputs.shape[1])))
+    numbers = {} if c.risk.regression else {name: at for at, name in enumerate(classes)}
+    merge = (read_config(folder) or {}).get("data", {}).get("merge") or {}
+    numbers |= {str(old): numbers[str(new)] for new, members in merge.items() for old in members}
+    rows, labels = batch.labels(list(numbers))
+    labels = np.array(list(numbers.values()))[labels] if numbers else labels
+    subgroups = {}
+    for name, known in c.subgroups.items():
+        training = Sample(None, labels, subgroups={name: np.array(known)})
+        table = batch.named.get(name)
+        cells = subgroup_names(table.columns[0], name, training) if table else None
+        subgroups[name] = np.full(len(rows), None) if cells is None else cells[rows]
+    sample = replace(whole.sample.take(rows), labels=labels, subgroups=subgroups)
+    return Scored(sample.with_readings(c.split.duplicates), {c.deployed.predictor: outputs[rows]})
+
+
+def _tests(c: Certificate, scored: Scored) -> tuple[list[Tested], list[str], bool]:
+    """Every bound of the deployed network, those with too few rows, and whether that is enough."""
+    predictor, counted = c.deployed.predictor, []
+    further = filter(None, (c.claim(predictor, name) for name in (*SIDE_CLAIMS, "subgroups")))
+    claims: list[Any] = [c.deployed, *further]
+    for claim in claims:
+        readings = CLAIMS[claim.theorem].evidence(c, predictor, Findings(scored)) or []
+        whole = Part(name=SIDE_CLAIMS.get(claim.theorem, c.risk.description), bound=claim.bound)
+        form = "error on {!r}" if claim is c.deployed else "subgroup {}"
+        parts = [replace(part, name=form.format(part.name)) for part in claim.parts] or [whole]
+        counted += zip(parts, zip(*readings, strict=True), strict=True)
+    tests, untested, level = [], [], CONTRADICTION_LEVEL / len(counted)
+    for part, counts in counted:
+        # Could so few rows refute it, even if the network failed on them all?
+        fewest = min(each["rows"] for each in counts)
+        most = c.risk.in_units(lower_limit({"errors": fewest, "rows": fewest}, level))
+        if not fewest or most <= part.bound < c.risk.ceiling:
+            untested.append(part.name)
+            continue
+        least = c.risk.in_units(min(lower_limit(each, level) for each in counts))
+        measured = c.risk.in_units(mean_loss(counts[0]))
+        tests.append(Tested(part.name, part.bound, measured, least, counts[0]["rows"]))
+    main = [part.name in untested for part, _ in counted[: len(c.deployed.parts) or 1]]
+    return tests, untested, 2 * sum(main) < len(main)

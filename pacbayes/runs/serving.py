@@ -1,0 +1,125 @@
+"""The certified decision on raw rows, from onnxruntime and without torch."""
+
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pacbayes.certificate import Certificate, verify
+from pacbayes.certificate.digests import bytes_digest
+from pacbayes.certificate.record import CERTIFICATE_FILE, INPUTS_FILE
+from pacbayes.data.tables.encoder import batch_doubts, encode, frame_like, read_like
+from pacbayes.data.tables.table import is_frame
+from pacbayes.data.text import as_texts, tokenize
+from pacbayes.risks.base import NOT_FINITE
+from pacbayes.support.errors import PACBayesError, first_line, listing
+from pacbayes.support.files import read_file, read_json
+from pacbayes.wording.sentences import class_names, refutations, statement
+
+ONNX_FILE = "deployed.onnx"
+BATCH_SIZE = 256
+
+log = logging.getLogger(__name__)
+
+
+class Service:
+    """A run's deployed network, as ``pacbayes export RUN --onnx`` wrote it.
+
+    Args:
+        run: a folder with the run's ``certificate.json`` and ``inputs.json``.
+        onnx: the exported file, if it is not ``deployed.onnx`` there. Another run's is refused.
+
+    Attributes:
+        certificate: the run's certificate.
+        statement: the claim, its scope and its caveats, in words.
+    """
+
+    def __init__(self, run: str | Path, *, onnx: str | Path | None = None) -> None:
+        folder = Path(run).expanduser()
+        self.certificate = verify(Certificate.read(folder)).certificate
+        self.statement = " ".join(statement(self.certificate))
+        self._inputs = read_json(folder / INPUTS_FILE)
+        path, advice = Path(onnx or folder / ONNX_FILE), f"Run pacbayes export {folder} --onnx."
+        try:
+            from onnxruntime import InferenceSession
+
+            self._session = InferenceSession(read_file(path), providers=["CPUExecutionProvider"])
+        except ImportError as error:
+            raise PACBayesError("Serving needs onnxruntime. Install it with pip.") from error
+        except Exception as error:  # onnxruntime's own share no narrower base.
+            raise PACBayesError(f"{first_line(error)} {advice}") from error
+        if self._session.get_modelmeta().custom_metadata_map.get("run") != run_digest(folder):
+            raise PACBayesError(
+                f"{path} was not exported with this {CERTIFICATE_FILE} and {INPUTS_FILE}. {advice}"
+            )
+        for text in refutations(self.certificate):
+            log.warning(text)
+
+    def predict(self, rows: Any) -> list[dict[str, Any]]:
+        """Give the certified decision for each row.
+
+        Args:
+            rows: a dict of one row's cells, a list of such, a frame, or a file's ``Path``; for
+                text, also strings. A string is never taken for a path. A network that reads images
+                or arrays takes an array, as its exported file does.
+
+        Returns:
+            For each row, plain values under the names that ``pacbayes predict`` writes:
+            ``prediction``, which is ``None`` where it abstains, and ``set``, or ``low`` and
+            ``high``.
+        """
+        inputs = self._encoded(rows)
+        if self._inputs["kind"] == "table":
+            for doubt in batch_doubts(inputs, self._inputs):
+                log.warning(f"{doubt} The certificate does not cover these rows.")
+        batches = np.split(inputs, range(BATCH_SIZE, len(inputs), BATCH_SIZE))
+        outputs = np.concatenate([self._session.run(None, {"inputs": x})[0] for x in batches])
+        if not np.isfinite(outputs).all():
+            raise PACBayesError(NOT_FINITE)
+        c = self.certificate
+        columns = c.deployed_risk.columns(outputs, class_names(c, self._inputs))
+        return [
+            {name: np.asarray(cells[row]).tolist() for name, cells in columns.items()}
+            for row in range(len(outputs))
+        ]
+
+    def _encoded(self, rows: Any) -> np.ndarray:
+        description, kind = self._inputs, self._inputs["kind"]
+        if isinstance(rows, Mapping) and not all(map(np.ndim, rows.values())):
+            rows = [rows]
+        if isinstance(rows, list) and all(isinstance(row, Mapping) for row in rows):
+            rows = pd.DataFrame(rows)
+        if kind not in ("table", "text"):
+            return _as_exported(rows, description)
+        if isinstance(rows, os.PathLike):
+            table = read_like(Path(rows), description, sheet=None, encoding=None, prefix="")
+            return encode(table, description)
+        if kind == "text" and not (is_frame(rows) or isinstance(rows, Mapping)):
+            return tokenize(as_texts(rows), description)[0]
+        return encode(frame_like(rows, description), description)
+
+
+def run_digest(folder: Path) -> str:
+    """What ties an exported file to the run that was verified as it was written."""
+    return bytes_digest(read_file(folder / CERTIFICATE_FILE) + read_file(folder / INPUTS_FILE))
+
+
+def _as_exported(rows: Any, description: Mapping[str, Any]) -> np.ndarray:
+    shape, dtype = tuple(description["shape"]), np.dtype(description["dtype"])
+    if (names := description.get("frame_columns")) and is_frame(rows):
+        rows = pd.DataFrame(rows, columns=rows.columns).rename(columns=str).reindex(columns=names)
+    array, pixels = np.asarray(rows), description["kind"] == "image"
+    fits = array.shape[1:] == shape and array.size and np.can_cast(array.dtype, dtype, "same_kind")
+    if not (
+        fits and (0 <= array.min() <= array.max() <= 1 if pixels else np.isfinite(array).all())
+    ):
+        form = f"the columns {listing(names)}" if names else f"{dtype} rows of shape {shape}"
+        raise PACBayesError(
+            f"Give {form}, with every value {'from 0 to 1' if pixels else 'a finite number'}. "
+            "Files and other forms need pb.load(run).predict or pacbayes predict."
+        )
+    return array.astype(dtype)
