@@ -103,6 +103,13 @@ def test_each_class_gets_its_rows_the_whole_kl_and_a_share_of_delta(tmp_path):
     pb.recount(tmp_path, make, CLASSES, TEST)
 
 
+def test_classes_too_small_for_any_trial_give_a_record_that_can_be_read(tmp_path):
+    rows = CLASSES[0][:4], torch.arange(4)
+    result, _ = certified("class_error", rows, make=lambda: nn.Linear(4, 4), kind="random")
+    save_without_exports(result, tmp_path)
+    assert pb.verify(tmp_path).certificate.bound == 1
+
+
 def test_a_limit_on_misses_is_met_by_a_threshold_inside_the_export(tmp_path):
     x, y = blobs(2000, spread=2).tensors
     keep = (y == 0) | (torch.arange(2000) % 5 == 0)

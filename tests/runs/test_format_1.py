@@ -24,13 +24,15 @@ FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1"
 RUN = FIXTURE / "run"
 
 
-def test_it_verifies_and_loads_whole():
+def test_it_verifies_loads_whole_and_is_saved_again(tmp_path):
     record = json.loads((RUN / "certificate.json").read_text())
     result = pb.load(RUN, run_factory(RUN, None))
     assert result.certificate.bound == record["bound"]
     assert len(result.certificate.claims) == len(record["claims"]) == 6
     assert result.metrics == json.loads((RUN / "metrics.json").read_text())
     assert result.posterior.kl().item() == pytest.approx(record["kl"], rel=1e-3)
+    result.save(tmp_path)
+    assert pb.verify(tmp_path).certificate == result.certificate
 
 
 def test_the_commands_read_it(cli):

@@ -1,5 +1,6 @@
 """From pairs of arrays or a network in hand, to a served model."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,16 +12,17 @@ from torch import nn
 
 import pacbayes as pb
 from pacbayes.data.inputs import read_inputs
-from tests.support import QUICK, blobs, quick_fit, small_mlp, unnamed
+from tests.support import QUICK, blobs, quick_fit, save_without_exports, small_mlp, unnamed
 
 X, Y = blobs(300, spread=1.5).tensors
 
 
 def test_fit_takes_a_frame_of_numbers_and_class_names():
     frame, names = pd.DataFrame(X.numpy(), columns=list("abcd")), np.array(["no", "yes"])[Y]
-    result = quick_fit(train=(frame, pd.Series(names)))
-    assert unnamed(result.certificate) == quick_fit(train=blobs(300, spread=1.5)).certificate
-    assert result.certificate == quick_fit(small_mlp, frame, names).certificate
+    fit = partial(quick_fit, split_seed=0)  # By default a frame is seeded as its file would be.
+    result = fit(train=(frame, pd.Series(names)))
+    assert unnamed(result.certificate) == fit(train=blobs(300, spread=1.5)).certificate
+    assert result.certificate == fit(small_mlp, frame, names).certificate
     expected = np.array(["no", "yes"])[result.predict(X)].tolist()
     assert result.predict(frame[list("dcba")], names=True) == expected
     with pytest.raises(pb.PACBayesError, match=r"column.*'a'"):
@@ -46,6 +48,28 @@ def test_a_fixed_network_gets_clopper_pearson_at_the_whole_delta(make, tmp_path)
     errors = int((network(X).argmax(1) != Y).sum())
     deployed = pb.recount(tmp_path, make, (X, Y)).certificate.deployed
     assert deployed.bound == pytest.approx(stats.beta.isf(0.05, errors + 1, 300 - errors))
+
+
+def test_a_fixed_network_has_no_posterior_and_no_claim_of_one(tmp_path):
+    result = pb.certify_fixed(small_mlp(), (X, Y), blobs(seed=1), progress=False)
+    save_without_exports(result, tmp_path)
+    c = pb.verify(tmp_path).certificate
+    assert (c.bound, c.kl, c.trials, c.digests.posterior) == (None,) * 4
+    assert {(x.predictor, x.theorem) for x in c.claims} == {
+        ("prior", "holdout"),
+        ("prior", "test_set"),
+    }
+    assert set(c.files) == {"prior.safetensors", "inputs.json"}
+    with pytest.raises(pb.PACBayesError, match="no posterior"):
+        pb.load(tmp_path, small_mlp).predict(X, "randomized")
+
+
+def test_top_k_predicts_the_classes_that_its_claim_counts():
+    x, y = blobs(300, classes=4, spread=2).tensors
+    result = pb.certify_fixed(nn.Linear(4, 4), (x, y), risk=pb.risks.TopK(k=2), progress=False)
+    assert torch.equal(result.predict(x), result.network()(x).topk(2).indices)
+    missed = (result.predict(x) != y[:, None]).all(dim=1).sum()
+    assert missed == result.certificate.claim("prior", "holdout").evidence["errors"]
 
 
 def test_a_fixed_regression_keeps_its_units_and_is_recounted_from_a_file(cli):
