@@ -62,7 +62,8 @@ def test_each_risk_is_stated_in_its_own_units_in_the_summary_and_the_report(name
         assert_states(text, pattern, c.deployed.bound)
         assert "vacuous:" not in text
     assert_states(statement(c, "randomized")[0], pattern, c.bound)
-    assert str(result).count("confidence") == 1
+    balanced = c.claim(c.deployed.predictor, "balanced")
+    assert str(result).count("confidence") == 1 + (name == "class_error") == 1 + bool(balanced)
     assert len(str(result).splitlines()) <= 22
     assert ("Confusion matrix" in page.texts) != risk.regression
 
@@ -102,7 +103,8 @@ def test_a_grouped_claim_speaks_of_a_new_subject_and_counts_subjects(tmp_path):
     save_without_exports(result, tmp_path)
     assert "of a new subject's rows. That is an average over subjects" in str(result)
     assert "n = 100 bound subjects" in str(result)
-    assert "100 are prior subjects" in Page(write_report(tmp_path)).text
+    text = " ".join(Page(write_report(tmp_path)).text.split())
+    assert "Of 200 subjects with 600 rows, 100 went to the prior" in text
 
 
 @given(st.floats(0, 1), st.floats(1e-12, 1e35))
