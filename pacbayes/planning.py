@@ -2,9 +2,10 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from scipy.stats import binom
+from scipy.special import bdtr, bdtrik  # scipy.stats would take a second to import.
 
 from pacbayes.bounds.betting import GRID
 from pacbayes.bounds.checks import require
@@ -92,12 +93,10 @@ def plan(
 
     def chance(units: int) -> float:
         # Averaged over how many of the units count, by evenly spaced quantiles of that number.
-        counted = binom.ppf((np.arange(50) + 0.5) / 50, units, share) if share else units
-        if betting:
-            allowed = _allowed_by_betting(units, target, level)
-        else:
-            allowed = binom.ppf(level, counted, target) - 1
-        return float(np.mean(binom.cdf(allowed, counted, expected)))
+        counted = _quantile((np.arange(50) + 0.5) / 50, units, share or 1)
+        allowed = _quantile(level, counted, target) - 1
+        allowed = _allowed_by_betting(units, target, level) if betting else allowed
+        return float(np.mean(np.where(allowed < 0, 0, bdtr(allowed, counted, expected))))
 
     # The chance dips between one allowed error and the next. So come down from well above.
     units = 2
@@ -127,6 +126,13 @@ def _share_of_delta(limit: str, triage: bool) -> float:
         shares["error"] = shares["mean"] = HOLDOUT_SHARE
     require(limit in shares, "limit", limit, f"one of {', '.join(shares)}")
     return shares[limit]
+
+
+def _quantile(level: Any, trials: Any, rate: float) -> Any:
+    """Of a binomial count."""
+    if rate == 1:
+        return trials
+    return np.ceil(np.nan_to_num(bdtrik(level, trials, rate))).clip(0, trials).astype(int)
 
 
 def _allowed_by_betting(units: int, target: float, delta: float) -> float:

@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import save_file
 
 import pacbayes as pb
-from pacbayes.certificate.split import split_indices
+from pacbayes.certificate.split import Sample, Task, divide
 from tests.support import QUICK, blobs, quick_fit
 
 LABELS = ("=SUM(A1)", "-1")
@@ -60,7 +60,8 @@ def test_scrambling_a_tables_bound_rows_leaves_the_prior_alone(cli, prior):
         return pb.Certificate.read(folder)
 
     first = certificate([], "a")
-    prior_rows, bound_rows = split_indices(rows=300, fraction=first.split.fraction, seed=0)
+    task = Task(train=Sample(None, np.zeros(300)), seed=0)
+    prior_rows, bound_rows, *_ = divide(task, lambda rows: first.split.fraction)
     assert first.n == len(bound_rows) < 300
     assert certificate(bound_rows, "b").digests.prior == first.digests.prior
     assert certificate(prior_rows[:1], "c").digests.prior != first.digests.prior

@@ -48,6 +48,16 @@ def test_a_bad_request_is_refused(run, rows, monkeypatch):
         pb.Service(run).predict(rows)
 
 
+def test_the_manuals_web_service_answers(run, monkeypatch):
+    pytest.importorskip("flask")
+    monkeypatch.chdir(run.parent)
+    manual, names = (ROOT / "docs/deploying.md").read_text(), {"__name__": "app"}
+    exec(re.findall(r'title="app.py"\n(.*?)```', manual, re.S)[0], names)
+    client, row = names["app"].test_client(), people(1, 0).iloc[0].to_dict()
+    assert client.post("/predict", json=row).json["answers"] == pb.Service(run).predict(row)
+    assert client.post("/predict", json={"height": 170}).status_code == 400
+
+
 def test_three_files_are_enough_and_must_belong_together(run, tmp_path):
     for name in ("certificate.json", "inputs.json"):
         shutil.copy(run / name, tmp_path)
