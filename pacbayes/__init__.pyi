@@ -18,6 +18,7 @@ from .runs.checking import check as check
 from .runs.export import export_onnx as export_onnx
 from .runs.result import Result as Result
 from .runs.result import load as load
+from .runs.row_losses import row_losses as row_losses
 from .runs.serving import Service as Service
 from .support.errors import PACBayesError as PACBayesError
 from .training.layers import GaussianConv2d as GaussianConv2d

@@ -31,6 +31,7 @@ from pacbayes.report.dashboards import open_dashboard
 from pacbayes.report.report import write_report
 from pacbayes.risks import Risk, as_risk
 from pacbayes.runs.config import described
+from pacbayes.runs.external import ExternalResult, certify_model, recount_external
 from pacbayes.runs.feature_cache import cached
 from pacbayes.runs.folder import CHECKPOINTS, RunFolder, begin_saving, claimed, stored_arguments
 from pacbayes.runs.measurements import measure, measure_errors
@@ -45,7 +46,7 @@ from pacbayes.support.devices import (
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.ranks import from_first_rank, join_ranks, rank, world_size
 from pacbayes.support.runtime import QUIET, Runtime, Stopwatch
-from pacbayes.training.factory import build
+from pacbayes.training.factory import build, is_classifier
 from pacbayes.training.pilot import plan_trials
 from pacbayes.training.posterior import Posterior, start_caveats
 from pacbayes.training.posterior_module import PACBayesModule
@@ -149,7 +150,7 @@ def fit(
         tuned=tuned,
     )
     runtime = _runtime(trainer or {}, progress)
-    risk, stored = as_risk(risk), {}
+    risk, stored = as_risk(risk).with_code(), {}
     if isinstance(folder, str | Path):  # An unfinished run keeps the defaults that it began with.
         stored = stored_arguments(folder, split=None, risk=None)
         if (cap := (stored["risk"] or {}).get("cap")) and dict(risk).get("cap", cap) is None:
@@ -217,35 +218,37 @@ def _certified(
 
 
 def certify_fixed(
-    network: nn.Module,
+    network: Any,
     rows: Any,
     test_set: Any = None,
     *,
     statement: str | None = None,
     **options: Any,
-) -> Result:
-    """Certify ``network``, unchanged, on ``rows`` that it has never seen.
+) -> Result | ExternalResult:
+    """Certify any trained model, unchanged, on ``rows`` that it has never seen.
 
-    The claim is void if those rows trained, tuned or picked the network. If they picked it from
+    The claim is void if those rows trained, tuned or picked the model. If they picked it from
     several, count those in ``priors_tried``.
 
     Args:
-        network: a trained module. It is run in float32 and eval mode.
-        rows: ``(inputs, labels)`` or a Dataset. Class names number the network's outputs in sorted
-            order; for any other order, give class numbers.
-        test_set: further held-out rows, which are measured and can contradict the claim.
-        statement: your words on why the network never saw ``rows``, for the certificate.
-        **options: any argument of ``fit`` but ``prior``, ``posterior``, ``gaussian`` and
-            ``augment``. A capped risk needs its ``cap``, and ``max_miss`` adds a threshold to the
-            network.
+        network: an ``nn.Module``, which is run in float32 and eval mode, and is stored and
+            exported. Or anything with ``predict`` or ``predict_proba``, or a function of a batch
+            that gives answers or probabilities. The run does not hold such a model.
+        rows: ``(inputs, labels)`` or, for a module, a Dataset. Unless the model lists its
+            ``classes_``, its outputs are taken to be in the classes' sorted order.
+        test_set: further held-out rows, which can contradict the claim.
+        statement: your words on why the model never saw ``rows``, for the certificate.
+        **options: those arguments of ``fit`` that do not speak of training. A capped risk needs
+            its ``cap``.
 
     Returns:
-        A result whose deployed claim is a hold-out bound at the whole δ.
+        A result whose deployed claim is a hold-out bound at the whole δ, and which predicts with
+        any decision that the risk asks for.
     """
-    if not isinstance(network, nn.Module):
-        raise PACBayesError("certify_fixed takes the network itself: an nn.Module.")
     if taken := {"prior", "posterior", "gaussian", "augment"} & set(options):
         raise PACBayesError(f"certify_fixed trains nothing, so it takes no {min(taken)}. Use fit.")
+    if not isinstance(network, nn.Module):
+        return _certify_external(network, rows, test_set, statement=statement, **options)
     inputs = rows[0] if isinstance(rows, tuple) else None
     if not isinstance(inputs, Tensor) and any(
         isinstance(m, TableEncoder) for m in network.modules()
@@ -256,6 +259,29 @@ def certify_fixed(
         )
     prior = PriorSettings(kind="fixed", statement=statement)
     return fit(lambda: network, rows, test_set, prior=prior, **options)
+
+
+def _certify_external(
+    model: Any,
+    rows: Any,
+    test_set: Any,
+    *,
+    risk: Risk | str = "error",
+    delta: float = 0.05,
+    priors_tried: int | None = None,
+    runs_tried: int | None = None,
+    tuned: str | None = None,
+    split_seed: int | None = None,
+    folder: str | Path | None = None,
+    progress: bool = True,
+    **data: Any,
+) -> ExternalResult:
+    settings = declared_settings(priors_tried, runs_tried, delta=delta, tuned=tuned)
+    result = certify_model(model, rows, test_set, as_risk(risk), settings, seed=split_seed, **data)
+    if folder is not None:
+        result.save(folder)
+        write_report(Path(folder).expanduser())
+    return result
 
 
 def _runtime(trainer: Mapping[str, Any], progress: bool) -> Runtime:
@@ -338,7 +364,9 @@ def learn_prior(
         The sealed prior, from which to make a ``Posterior``.
     """
     settings = prior_settings(prior)
-    learner = PriorLearner(settings, augment, seed, runtime, risk=split.settled(as_risk(risk)))
+    learner = PriorLearner(
+        settings, augment, seed, runtime, risk=split.settled(as_risk(risk).with_code())
+    )
     return sealed(make_network, split, learner, gaussian)
 
 
@@ -357,7 +385,7 @@ def sealed(
         )
     make_network = unpacking(make_network, split.description.get("layout"))
     return seal_prior(
-        partial(build, make_network, classifier=not learner.risk.regression),
+        partial(build, make_network, classifier=is_classifier(learner.risk)),
         learner,
         split,
         settings,
@@ -471,6 +499,7 @@ def recount(
     test_groups: Any = None,
     time: Any = None,
     subgroups: Any = None,
+    loss: Any = None,
     runtime: Runtime = QUIET,
 ) -> Verification:
     """``verify``, then count every error again and replay the trials.
@@ -485,6 +514,7 @@ def recount(
         test_groups: likewise for ``test_set``.
         time: as it was given to ``fit``.
         subgroups: likewise.
+        loss: under ``risk=custom``, the loss or its name.
         runtime: internal; leave it out.
 
     Returns:
@@ -493,7 +523,10 @@ def recount(
     Raises:
         PACBayesError: on any mismatch.
     """
-    verified, predictors = verify(run), load(run, make_network).predictors().on(runtime)
+    if Certificate.read(run).deployed.file is None:
+        data = {"groups": groups, "test_groups": test_groups, "time": time, "subgroups": subgroups}
+        return recount_external(run, make_network, train_set, test_set, **data)
+    verified, predictors = verify(run), load(run, make_network, loss=loss).predictors().on(runtime)
     record = verified.certificate.split
     given = {"groups": groups if record.groups else False, "time": record.in_time and time}
     task = as_task(

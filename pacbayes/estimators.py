@@ -13,7 +13,8 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_dat
 from torch import nn
 
 from pacbayes.api import fit
-from pacbayes.data.split import reading_of_repeats, split_for, whole_rows, with_vectors
+from pacbayes.certificate.split import reading_of_repeats
+from pacbayes.data.split import split_for, whole_rows, with_vectors
 from pacbayes.data.tables.cells import as_written, clean, is_missing, value_key
 from pacbayes.data.tables.files import read_frame
 from pacbayes.data.tables.load import load_frame

@@ -68,6 +68,7 @@ def run_commands(cli, text, overrides):
         "deploying",
         "python",
         "extending",
+        "custom",
     ],
 )
 def test_a_guide_runs(page, cli, request, monkeypatch):

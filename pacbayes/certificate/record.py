@@ -261,7 +261,7 @@ class Certificate(_Strict):
     gaussian_parameters: Count | None = None
     empirical_risk: Bound | None = None
     empirical_risk_upper: Bound | None = None
-    trials: Count | None = None
+    trials: Whole | None = None
     block_size: Count | None = None
     histogram: Histogram | None = field(default=None, repr=False)
     strata: tuple[Stratum, ...] = field(default=(), repr=False)

@@ -142,6 +142,12 @@ class Division(NamedTuple):
     record: SplitRecord
 
 
+def reading_of_repeats(duplicates: Any) -> Duplicates:
+    if duplicates not in (None, "natural", "copies"):
+        raise PACBayesError(f"data.duplicates={duplicates} must be natural or copies, or unset.")
+    return duplicates or "both"
+
+
 def divide(task: Task, share: Callable[[int], float]) -> Division:
     """``share`` maps the number of training rows to the prior's share of them."""
     for name in task.written.keys() & task.classes:

@@ -36,7 +36,7 @@ def check_settings(risk: Risk, split: SealedSplit, settings: CertificateSettings
     check_threshold(risk, split.scored, split.seed, settings)
     if (also := settings.also) is None:
         return
-    if risk.regression or also == risk or risk.decision is risk:
+    if not risk.classifies or also == risk or risk.decision is risk:
         raise PACBayesError(
             f"certificate.also={also.name} cannot go with risk={risk.name}: it takes a "
             "classifier with a posterior, and another risk than its own. Leave it out."
@@ -110,9 +110,10 @@ class Certifier:
         unseen = [] if split.unlabelled is None or "unlabelled" in repeats else [split.unlabelled]
         if split.test is not None and split.tested is not None:
             features = predictors.features(split.test.inputs)
-            outputs = {name: predictors.scores(name, features).numpy() for name in predictors.fixed}
+            labels = split.tested.labels
+            outputs = {n: predictors.scores(n, features, labels).numpy() for n in predictors.fixed}
             found = replace(found, test=Scored(split.tested, outputs))
-            doubts += self._unknown_labels(split.tested.labels)
+            doubts += self._unknown_labels(labels)
             unseen += [] if found.seen else [split.test.inputs]
         if not predictors.draw:
             return found, doubts
@@ -139,9 +140,9 @@ class Certifier:
     @cached_property
     def mean_errs(self) -> np.ndarray:
         """Where the mean network errs. Results can differ between ranks, so all use rank 0's."""
-        outputs = self.predictors.scores("mean", self.features.inputs)
-        losses = self.prior.risk.whole_losses(outputs, self.features.labels)
-        return from_first_rank(losses.numpy() > 0)
+        labels = self.split.scored.labels
+        outputs = self.predictors.scores("mean", self.features.inputs, labels).numpy()
+        return from_first_rank(self.prior.risk.kept_losses(outputs, labels) > 0)
 
     def _with_posterior(
         self, c: Certificate, settings: CertificateSettings, plan: Planner
@@ -191,7 +192,7 @@ class Certifier:
         risk = self.prior.risk
         by_class = bool(risk.rates[0].name)
         classes = len(risk.rates) if by_class else self.scores["prior"].shape[1]
-        if not risk.regression and (beyond := int((labels >= classes).sum())):
+        if risk.classifies and (beyond := int((labels >= classes).sum())):
             yield Caveat(
                 kind="unknown_labels",
                 text=f"{beyond} test row(s) have a label beyond the network's {classes} classes, "

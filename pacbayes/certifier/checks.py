@@ -21,6 +21,7 @@ from pacbayes.certifier.predictors import Predictors
 from pacbayes.certifier.rows import Inputs
 from pacbayes.certifier.split import SealedSplit
 from pacbayes.risks import Risk
+from pacbayes.risks.base import thumbnail
 from pacbayes.support.devices import full_precision
 from pacbayes.support.errors import PACBayesError, named_error
 
@@ -72,13 +73,13 @@ def check_rows_apart(
     weights, risk = predictors.fixed[names[0]], prior.risk.of(names[0])
     network, probe = eval_copy(prior.network, weights), inputs[: 2 * PROBE_ROWS + 1]
     refuse(find_problems(network, list(weights), probe, risk, split.class_count(risk)))
-    scores = {name: predictors.scores(name, features) for name in names}
+    scores = {name: predictors.scores(name, features, split.scored.labels) for name in names}
 
     # Those were computed in two halves and in large batches, by copies that have met every row.
-    generator, logits = torch.Generator().manual_seed(0), scores[names[0]]
+    generator, logits = torch.Generator().manual_seed(0), risk.kept_outputs(scores[names[0]])
     batches = torch.randperm(len(inputs), generator=generator).split(len(probe))[:PROBE_BATCHES]
     with full_precision():
-        afresh = torch.cat([eval_copy(network)(inputs[index]) for index in batches])
+        afresh = torch.cat([thumbnail(eval_copy(network)(inputs[at])).clone() for at in batches])
     if not same_logits(logits[torch.cat(batches)], afresh):
         refuse([DEPENDS])
 
@@ -86,7 +87,9 @@ def check_rows_apart(
     if weights and (sampler.block_size > 1 or not isinstance(features, Tensor)):
         size = sampler.block_size * sampler.trials_a_call(features)
         index = torch.randint(len(inputs), (size,), generator=generator)
-        if not same_logits(sampler.batch_logits(weights, features[index]), logits[index]):
+        if not same_logits(
+            thumbnail(sampler.batch_logits(weights, features[index])), logits[index]
+        ):
             refuse([DEPENDS])
     return scores
 
@@ -181,7 +184,7 @@ def _dependence_problems(network: nn.Module, rows: Tensor) -> list[str]:
     )
     for index, fault in batches:
         got, other = _traced(network, rows[index])
-        if got.ndim != 2:
+        if got.ndim != logits.ndim:
             return ["it drops the batch dimension of a single row (use flatten(1), not squeeze())"]
         if not same_logits(got, logits[index], 1e-3 if fault is MIXES else 1e-6, usual=logits):
             paths = _culprits(trace, other, index, len(rows))

@@ -30,6 +30,8 @@ class LabelScale(nn.Module):
         return torch.addcmul(self.centre, x[:, None] if x.ndim == 1 else x, self.spread)
 
 
+MOST_KEPT_OUTPUTS = 4096
+
 # Exact types, since a subclass may do anything.
 KNOWN_LAYERS = (
     {nn.Linear, nn.Conv2d, nn.Identity, nn.Flatten, nn.Unflatten, nn.Dropout, nn.Dropout2d}
@@ -56,6 +58,8 @@ class Cut:
         with full_precision():
             faithful = (c for c in (_tapped, _chained) if _is_faithful(c, scratch, gaussian, rows))
             cut = next(faithful, _uncut) if gaussian else _all_stem
+            if not gaussian and scratch(rows.clone())[0].numel() > MOST_KEPT_OUTPUTS:
+                cut = _uncut
             self.stem, self.body = cut(network, gaussian)
             stem, body = cut(scratch, gaussian)
             flat = [] if cut is _uncut else _flat_inputs(body, stem(rows.clone()))

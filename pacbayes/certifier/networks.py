@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from pacbayes.risks.base import thumbnail
 from pacbayes.support.devices import full_precision
 from pacbayes.support.runtime import seeded
 
@@ -134,11 +135,11 @@ def signature(network: nn.Module, example: Tensor) -> Tensor:
     """Logits on made-up rows: a spot check that tells apart networks with the same tensors."""
     rows, network = made_up_rows(example), eval_copy(network)
     with full_precision():
-        logits = [network(rows.clone())]
+        logits = [thumbnail(network(rows.clone()))]
         if rows.is_floating_point():
             # Signed and larger values too, unless the network cannot take them.
             with suppress(RuntimeError, IndexError, ValueError, AssertionError):
-                logits.append(network(8 * rows - 4))
+                logits.append(thumbnail(network(8 * rows - 4)))
     return torch.cat(logits)
 
 
@@ -173,9 +174,9 @@ def same_logits(
     """
     if a.shape != b.shape:
         return False
-    a, b = a.double(), b.double()
+    a, b = thumbnail(a).double(), thumbnail(b).double()
     if b.shape[1] == 1:  # A regression's scale is how much its predictions vary.
-        first = (b if usual is None else usual).double().nan_to_num()[:, 0]
+        first = thumbnail(b if usual is None else usual).double().nan_to_num()[:, 0]
         second = first.mean()
     else:
         first, second = b.nan_to_num().topk(2, dim=1).values.T

@@ -15,8 +15,8 @@ from pacbayes.certifier.networks import as_arrays, eval_copy, made_up_rows, same
 from pacbayes.certifier.noise import Gaussians, Noise
 from pacbayes.certifier.prior import Prior
 from pacbayes.certifier.rows import Inputs, chunks, take
-from pacbayes.certifier.sampler import Sampler
-from pacbayes.risks.base import NOT_FINITE, Decision
+from pacbayes.certifier.sampler import MOST_OUTPUTS, Sampler, keeper
+from pacbayes.risks.base import NOT_FINITE, Decision, thumbnail
 from pacbayes.support.devices import full_precision
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.runtime import QUIET, Runtime
@@ -89,14 +89,14 @@ class Predictors:
         """What the other methods take: the outputs of the frozen start of the network."""
         return self.prior.cut.features(inputs, self.runtime)
 
-    def scores(self, name: str, features: Inputs) -> Tensor:
-        """A fixed network's outputs before any threshold."""
-        scores = self.sampler.logits(self.fixed[name], features)
+    def scores(self, name: str, features: Inputs, labels: Any = None) -> Tensor:
+        """A fixed network's outputs before any threshold: given ``labels``, what the risk keeps."""
+        scores = self.sampler.logits(self.fixed[name], features, keeper(self.prior.risk, labels))
         if not scores.isfinite().all():  # argmax would quietly pick a class for NaN.
             raise PACBayesError(NOT_FINITE)
         return scores
 
-    def outputs(self, name: str, features: Inputs) -> Tensor:
+    def outputs(self, name: str, features: Inputs, labels: Any = None) -> Tensor:
         """The ensemble gives shares of votes, and the randomised predictor differs on each call."""
         if name != "prior" and not self.draw:
             raise PACBayesError(f"This run has no posterior, and so no predictor {name!r}.")
@@ -104,7 +104,7 @@ class Predictors:
             return self._ensemble(features)
         if name == "randomized":
             return self._randomized(features)
-        return self._decided(name, self.scores(name, features))
+        return self._decided(name, self.scores(name, features, labels))
 
     def network(self, name: str) -> nn.Module:
         """One fixed network, whole, as a plain module of its own."""
@@ -126,15 +126,19 @@ class Predictors:
         counted = self.prior.counted
         if counted is not None and counted.noise == self.noise.key:
             inputs, expected = counted.inputs, self._decided(name, counted.outputs[name])
+            expected = self.prior.risk.kept_outputs(expected)
         else:
             inputs = made_up_rows(self.prior.example)
-            expected = self.outputs(name, self.features(inputs))
-        if sum(p.numel() for p in self.prior.cut.stem.parameters()) > LARGE_BACKBONE:
+            expected = thumbnail(self.outputs(name, self.features(inputs)))
+        frozen = (p for n, p in self.prior.network.named_parameters() if n not in self.draw)
+        if sum(p.numel() for p in frozen) > LARGE_BACKBONE:
             rows = torch.randperm(len(inputs), generator=self.noise.generator("measure", 3))
             inputs, expected = take(inputs, rows[:BACKBONE_ROWS]), expected[rows[:BACKBONE_ROWS]]
         exported = torch.export.load(io.BytesIO(archive)).module()
         with full_precision():
-            outputs = torch.cat([exported(batch.clone()) for batch in chunks(inputs)])
+            size = max(MOST_OUTPUTS // exported(inputs[:1].clone()).numel(), 1)
+            batches = (part for batch in chunks(inputs) for part in batch.split(size))
+            outputs = torch.cat([thumbnail(exported(batch.clone())).clone() for batch in batches])
         if not same_logits(outputs, expected):
             raise PACBayesError(
                 f"The export of the {name} network gives other outputs on the bound rows than "
@@ -153,7 +157,7 @@ class Predictors:
         for member in range(ENSEMBLE_SIZE):
             weights = self.noise.weights(self.gaussians, "ensemble", member)
             outputs = self.sampler.logits(weights, features)
-            if not self.prior.risk.regression:
+            if self.prior.risk.classifies:
                 outputs = nn.functional.one_hot(outputs.argmax(1), outputs.shape[1])
             total = total + outputs.double()
         return total / ENSEMBLE_SIZE

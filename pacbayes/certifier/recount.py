@@ -74,7 +74,7 @@ def recount_claims(
         c = replace(c, caveats=(*c.caveats, caveat))
     found.refuse("The run")
 
-    replay = _Replay(c, certifier, found)
+    replay = _Replay(replace(c, risk=predictors.prior.risk), certifier, found)
     if predictors.draw:
         replay.check_posterior()
     replay.check_claims(findings)
@@ -139,7 +139,7 @@ class _Replay:
             path, size = f"strata[{index}]." if recorded.strata else "", len(run.population)
             if old.n != size:
                 rows = whole.features.take(whole.population.positions)
-                outputs = self.predictors.scores("mean", rows.inputs).numpy()
+                outputs = self.predictors.scores("mean", rows.inputs, rows.labels).numpy()
                 room = _near_ties(c, "mean", outputs, rows.labels.numpy()) if self.changes else 0
                 if abs(old.n - size) > room:
                     self.found.compare(f"{path}n", old.n, size, "the mean network's errors")

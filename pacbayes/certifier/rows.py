@@ -133,8 +133,8 @@ def inputs_digest(inputs: Inputs) -> str:
 
 
 @dataclass(frozen=True, eq=False)
-class Rows(Dataset[tuple[Tensor, float]]):
-    """Inputs (float32 or integer) with labels: int64 classes, or float64 numbers.
+class Rows(Dataset[tuple[Tensor, Any]]):
+    """Inputs (float32 or integer) with labels: int64 classes, float64 numbers, or tensors.
 
     ``groups``, if the rows come several to a subject, holds an int64 for each row's subject.
     """
@@ -166,8 +166,10 @@ class Rows(Dataset[tuple[Tensor, float]]):
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, index: int) -> tuple[Tensor, float]:
-        return self.inputs[torch.tensor([index])][0], self.labels[index].item()
+    def __getitem__(self, index: int) -> tuple[Tensor, Any]:
+        return self.inputs[torch.tensor([index])][0], label if (
+            label := self.labels[index]
+        ).ndim else label.item()
 
     def take(self, index: Tensor | np.ndarray) -> "Rows":
         index = torch.as_tensor(index)

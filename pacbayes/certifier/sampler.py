@@ -1,9 +1,10 @@
 """Putting draws into the prior's frozen network. This shares no code with training's layers."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.func import functional_call
@@ -13,11 +14,23 @@ from pacbayes.certifier.cut import Cut
 from pacbayes.certifier.networks import eval_copy
 from pacbayes.certifier.noise import Gaussians, unit_noise
 from pacbayes.certifier.rows import Inputs, chunks
+from pacbayes.risks import Risk
 from pacbayes.support.devices import full_precision
 
 CALL_NUMBERS = {"cpu": 2**20, "mps": 2**24, "cuda": 2**27}
 """The most that a layer may give in one call: a CPU's cache, or enough to keep a GPU busy."""
 LAZY_ROWS = 1000
+MOST_OUTPUTS = 2**24
+
+Keep = Callable[[Tensor, slice], Tensor]
+"""From a batch's outputs, and its place among the rows, to what is held of them."""
+
+
+def keeper(risk: Risk, labels: Tensor | np.ndarray | None) -> Keep | None:
+    if labels is None or not risk.any_shape:
+        return None
+    targets = torch.as_tensor(labels)
+    return lambda outputs, rows: risk.kept(outputs, targets[rows])
 
 
 class Sampler:
@@ -86,25 +99,43 @@ class Sampler:
                         x = self._by_block(index, x, blocks, generator)
             yield x
 
-    def once(self, features: Inputs, generator: torch.Generator) -> Tensor:
+    def once(
+        self, features: Inputs, generator: torch.Generator, keep: Keep | None = None
+    ) -> Tensor:
         """Outputs for each row once. In blocks, which only measurements use, rows share a draw."""
         size = 1024 if self.block_size == 1 else 4 * self.block_size
         blocks = (features[start : start + size] for start in range(0, len(features), size))
-        return torch.cat([next(self.trials(block, generator)) for block in blocks])
+        return self._joined(lambda block: next(self.trials(block, generator)), blocks, keep)
 
-    def logits(self, weights: Mapping[str, Tensor], features: Inputs) -> Tensor:
+    def logits(
+        self, weights: Mapping[str, Tensor], features: Inputs, keep: Keep | None = None
+    ) -> Tensor:
         """Outputs of the one network that has these values for its Gaussian parameters."""
-        return self._logits(weights, chunks(features))
+        return self._joined(self._with(weights), chunks(features), keep).cpu()
 
     def batch_logits(self, weights: Mapping[str, Tensor], features: Tensor) -> Tensor:
         """The same from one batch, however large, as in a trial."""
-        return self._logits(weights, [features])
+        return self._joined(self._with(weights), [features], None).cpu()
 
-    def _logits(self, weights: Mapping[str, Tensor], batches: Iterable[Tensor]) -> Tensor:
+    def _with(self, weights: Mapping[str, Tensor]) -> Callable[[Tensor], Tensor]:
+        for name, local in self.names.items():
+            self.body.get_parameter(local).detach().copy_(weights[name].float())
+        return lambda x: self.body(x.to(self.device, copy=True))
+
+    def _joined(
+        self, run: Callable[[Tensor], Tensor], batches: Iterable[Tensor], keep: Keep | None
+    ) -> Tensor:
+        """With ``keep``, outputs may be huge, so few are computed at once and none is held."""
         with full_precision():
-            for name, local in self.names.items():
-                self.body.get_parameter(local).copy_(weights[name].float())
-            return torch.cat([self.body(x.to(self.device, copy=True)) for x in batches]).cpu()
+            if keep is None:
+                return torch.cat(list(map(run, batches)))
+            kept, done, size = [], 0, 1
+            for batch in batches:
+                while len(batch):
+                    outputs, batch = run(batch[:size]), batch[size:]
+                    kept.append(keep(outputs, slice(done, done := done + len(outputs))))
+                    size = max(MOST_OUTPUTS // outputs[0].numel(), 2)
+            return torch.cat(kept)
 
     def _by_block(self, index: int, x: Tensor, blocks: int, generator: torch.Generator) -> Tensor:
         # Each Gaussian tensor then belongs to one layer, which is applied once.

@@ -25,7 +25,7 @@ from pacbayes.certifier.prior import Prior, rows_seen
 from pacbayes.certifier.rows import Rows, chunks, keys_of
 from pacbayes.certifier.split import SealedSplit
 from pacbayes.risks import Risk
-from pacbayes.support.devices import check_memory
+from pacbayes.support.devices import check_memory, full_precision
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.runtime import QUIET, Runtime, seeded
 
@@ -83,6 +83,8 @@ def seal_prior(
     noisy, classes = jittered(network, names), split.class_count(risk)
     refuse(problems + find_problems(noisy, names, probe, risk.of("prior"), classes))
     check_outputs(network, risk.of("prior"), probe)
+    with full_precision():
+        risk.kept(noisy(probe.clone()), split.bound_rows.labels[:PROBE_ROWS])
 
     if kind not in ("private", "fixed") and len(rows):
         # The learner gets a copy, and only tensors come back: it keeps no hold on the prior.
@@ -159,7 +161,7 @@ def _check_combination(risk: Risk, settings: "PriorSettings", split: SealedSplit
             f"The limits of risk={risk.name} set a threshold on a network that was learnt from "
             f"other rows, and prior={kind} has none. Use prior=split or prior=pretrained."
         )
-    if kind == "private" and (grouped or risk.regression):
+    if kind == "private" and (grouped or not risk.classifies):
         raise PACBayesError(
             "prior=private sums the rows of each class and hides one row, so it cannot be combined "
             f"with {'groups' if grouped else f'risk={risk.name}'}. Use prior=split or prior=random."

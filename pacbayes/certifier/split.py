@@ -95,8 +95,8 @@ class SealedSplit:
         )
 
     def class_count(self, risk: Risk) -> int:
-        """0 for a regression. The classes are taken as known beforehand, as certificates say."""
-        if risk.regression:
+        """0 if the labels are no classes. Those are taken as known, as certificates say."""
+        if not risk.classifies:
             return 0
         labels = torch.cat([self.prior_rows.labels, self.scored_rows.labels])
         return max(int(labels.max()) + 1, len(self.classes), 2)
@@ -104,10 +104,10 @@ class SealedSplit:
     def settled(self, risk: Risk) -> Risk:
         """The risk with nothing left open, if these rows suit it."""
         labels = self.scored.labels
-        numbered = labels.dtype.kind != "f" and labels.max() <= max(
-            1.1 * len(np.unique(labels)), 50
+        counted = labels.dtype.kind == "i" and labels.max() > max(1.1 * len(np.unique(labels)), 50)
+        risk = risk.for_labels(
+            continuous=not self.classes and (labels.dtype.kind == "f" or counted)
         )
-        risk = risk.for_labels(continuous=not (self.classes or numbered))
         for sample in filter(None, (self.scored, self.tested)):
             risk.check_labels(sample.labels)
         if self.unlabelled is not None and not (risk.plain_error and not self.record.groups):

@@ -24,7 +24,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
             from pacbayes.cli.train import train
 
             return train(arguments[1:])
-        options = _parser().parse_args(arguments)
+        options, rest = _parser().parse_known_args(arguments)
+        if rest:  # argparse takes no positional arguments after a flag.
+            if options.command != "certify" or any(each.startswith("-") for each in rest):
+                _parser().parse_args(arguments)
+            options.settings += rest
         return getattr(commands, options.command)(options) or 0
     except PACBayesError as error:
         return _failed(error, arguments)
@@ -91,12 +95,23 @@ def _parser() -> argparse.ArgumentParser:
 
     add("train", help="train and certify; takes Hydra overrides such as data=mnist")
 
+    certify = add("certify", help="certify any model from a file of its answers")
+    certify.add_argument("file", type=Path, metavar="FILE", help="rows that the model never saw")
+    certify.add_argument("--label", required=True, help="the column of true labels")
+    certify.add_argument("--prediction", help="the column of the model's answers")
+    certify.add_argument(
+        "--score", action="append", default=[], help="a column of probabilities; one a class"
+    )
+    certify.add_argument("-o", "--output", type=Path, required=True, help="the run's folder")
+    certify.add_argument("settings", nargs="*", help="as for train: risk=selective data.group=id")
+
     verify = on_run("verify", "check every claim of a run")
     verify.add_argument("--all", action="store_true", help="list every claim")
     verify.add_argument("--max", type=float, help="give status 5 if the bound is above this")
     depth = verify.add_mutually_exclusive_group().add_argument
     depth("--recount", action="store_true", help="count the errors again")
     depth("--record-only", action="store_true", help="check certificate.json, with no weights")
+    verify.add_argument("--loss", metavar="MODULE.NAME", help="a custom risk's code, for --recount")
     verify.add_argument("--accelerator", default="cpu", help="the device for --recount")
 
     predict = on_run("predict", "label new inputs, as CSV")

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 CONTRADICTED, MOVED, ABOVE_TARGET = 3, 4, 5
 """Exit statuses: labels refute the claim; inputs have moved; the claim is true but too weak."""
+CERTIFY_KEYS = ("split_seed", "prior.statement")
 OTHER_FORMATS = (".xlsx", ".xls", ".parquet", ".json", ".tsv", ".npy", ".npz")
 
 
@@ -28,13 +29,59 @@ def plan(options: Namespace) -> int:
     return _answer(options, 0, asdict(found), str(found))
 
 
+def certify(options: Namespace) -> None:
+    import yaml
+
+    from pacbayes.certificate.budget import CertificateSettings
+    from pacbayes.risks import as_risk
+    from pacbayes.runs.config import nested
+    from pacbayes.runs.external import certify_file
+    from pacbayes.support.settings import unknown_key
+    from pacbayes.wording.summary import summary
+
+    values = {}
+    for key, _, text in (setting.partition("=") for setting in options.settings):
+        key = {"risk": "risk.name"}.get(key, key)
+        if not key.startswith(("risk.", "data.", "certificate.")) and key not in CERTIFY_KEYS:
+            raise unknown_key(
+                key, [*CERTIFY_KEYS, "risk", "risk.KEY", "data.KEY", "certificate.KEY"]
+            )
+        try:  # Every value is text, which its setting then reads: a class called "no" stays that.
+            values[key] = (
+                yaml.load(text.replace(":", ": "), yaml.BaseLoader) if text[:1] in "[{" else text
+            )
+        except yaml.YAMLError:
+            raise PACBayesError(
+                f"{key}={text} is not a list or a mapping. Close its brackets."
+            ) from None
+        if key in ("data.group", "data.time") and text in ("true", "false"):
+            values[key] = text == "true"
+    given = nested(values)
+    answers = {key: getattr(options, key) for key in ("label", "prediction", "score")}
+    result = certify_file(
+        options.file,
+        answers,
+        as_risk({"name": "error"} | given.get("risk", {})),
+        CertificateSettings(**given.get("certificate", {})),
+        given.get("data", {}),
+        seed=int(given["split_seed"]) if given.get("split_seed", "").isdecimal() else None,
+        statement=values.get("prior.statement"),
+    )
+    result.save(options.output)
+    print(summary(result.certificate, {}, result.inputs, options.output))
+
+
 def verify(options: Namespace) -> int:
     from pacbayes.wording.sentences import certified, statement
     from pacbayes.wording.summary import every_claim
 
     _refuse_sweep(options.run)
     outcome = _verified(options.run, record_only=options.record_only)
-    if options.recount:
+    if options.recount and outcome.certificate.deployed.file is None:
+        from pacbayes.runs.external import recount_external
+
+        outcome = recount_external(options.run, None, options.data)
+    elif options.recount:
         from pacbayes.api import recount
         from pacbayes.runs.reopen import run_task
         from pacbayes.support.devices import find_device
@@ -42,7 +89,7 @@ def verify(options: Namespace) -> int:
 
         task = run_task(options.run, options.data, options.test_data, options.unlabelled_data)
         runtime = Runtime(device=find_device(options.accelerator, "--accelerator"), progress=True)
-        outcome = recount(options.run, options.factory, task, runtime=runtime)
+        outcome = recount(options.run, options.factory, task, loss=options.loss, runtime=runtime)
     elif options.data or options.test_data or options.unlabelled_data or options.factory:
         raise PACBayesError("The data and the factory are read only with --recount. Add it.")
     c, target = outcome.certificate, options.max
@@ -111,7 +158,7 @@ def predict(options: Namespace) -> int:
     from pacbayes.support.files import csv_text, write_file
     from pacbayes.wording.sentences import statement
 
-    _refuse_sweep(options.run)
+    _refuse_sweep(options.run, needs_network=True)
     if options.output and options.output.exists():
         raise PACBayesError(f"{options.output} exists. Choose another name, or delete it first.")
     if options.output and options.output.suffix.lower() in OTHER_FORMATS:
@@ -127,7 +174,7 @@ def predict(options: Namespace) -> int:
         columns[name] = [
             "|".join(a) if isinstance(a, list) else str("" if a is None else a) for a in answers
         ]
-    if options.predictor == "ensemble" and not certificate.risk.regression:
+    if options.predictor == "ensemble" and certificate.risk.classifies:
         columns["agreement"] = [f"{share:.3f}" for share in outputs.amax(dim=1).tolist()]
     if options.probabilities:
         for label, shares in enumerate(result.probabilities(outputs).T.tolist()):
@@ -153,7 +200,7 @@ def export(options: Namespace) -> None:
     from pacbayes.runs.serving import ONNX_FILE
     from pacbayes.wording.sentences import statement
 
-    _refuse_sweep(options.run)
+    _refuse_sweep(options.run, needs_network=True)
     path = options.output or options.run / ONNX_FILE
     rows = export_onnx(options.run, options.factory, output=path, check=options.check)
     print(*statement(certificate.verify(options.run, exports=False).certificate), sep="\n")
@@ -181,7 +228,7 @@ def compare(options: Namespace) -> int:
     from pacbayes.support.runtime import Runtime
     from pacbayes.wording.sentences import refutations, reservations
 
-    _refuse_sweep(folder := options.run)
+    _refuse_sweep(folder := options.run, needs_network=True)
     result = load(folder, options.factory)
     certificate = result.certificate
     if certificate.contradicted:  # The other bounds assume the same of the rows.
@@ -221,7 +268,8 @@ def study(options: Namespace) -> None:
     print(module.run(arguments.pop("out"), **arguments))
 
 
-def _refuse_sweep(folder: Path) -> None:
+def _refuse_sweep(folder: Path, *, needs_network: bool = False) -> None:
+    from pacbayes.certificate import Certificate
     from pacbayes.runs.folder import SWEEP_FILE
 
     if (folder / SWEEP_FILE).exists():
@@ -229,6 +277,10 @@ def _refuse_sweep(folder: Path) -> None:
 
         best = read_sweep(folder).best().folder
         raise PACBayesError(f"{folder} is a sweep. Name one of its runs; the best is {best}.")
+    if needs_network and Certificate.read(folder).deployed.file is None:
+        raise PACBayesError(
+            f"{folder} does not hold its model. In Python, pb.load(folder, model) predicts with it."
+        )
 
 
 def _how_written(options: Namespace) -> dict[str, Any]:

@@ -169,12 +169,20 @@ def load_arrays(
     """Floats become float32, uint8 images floats in [0, 1], and other integers int64."""
     path = Path(path).expanduser()
     arrays = _read(path)
-    labels, source = _column(arrays["y"]), f"y of {path.name}"
-    check_enough(labels, source=source)
-    classes = () if regression else find_classes(labels, source=source)
-    if regression is None and is_continuous(classes, rows=len(labels)):
-        classes = ()
-    check_discrete(classes, rows=len(labels), source=source)
+    shaped = arrays["y"].ndim > 1
+    classes: tuple[str, ...] = ()
+    if shaped and regression is not None:
+        raise PACBayesError(
+            f"In {path}, y has shape {arrays['y'].shape}, but this risk needs one value per row of "
+            "x. For one-hot labels, save y.argmax(axis=1). For other targets, use risk=custom."
+        )
+    if not shaped:
+        labels, source = _column(arrays["y"]), f"y of {path.name}"
+        check_enough(labels, source=source)
+        classes = () if regression else find_classes(labels, source=source)
+        if regression is None and is_continuous(classes, rows=len(labels)):
+            classes = ()
+        check_discrete(classes, rows=len(labels), source=source)
     description = _describe(arrays["x"]) | {"file": path.name, "label": "y"}
     rows = _rows(path, arrays, classes, description)
     task = Task(
@@ -205,18 +213,17 @@ def _read(path: Path) -> Arrays:
     arrays = read_npz(path, ("x", "y"), optional=("groups",))
     x = arrays.pop("x")
     for name, values in arrays.items():
-        if not x.ndim or values.shape not in ((len(x),), (len(x), 1)):
-            hint = " For one-hot labels, save y.argmax(axis=1)." * (name == "y")
+        if not x.ndim or values.shape[:1] != x.shape[:1] or (name != "y" and values.size != len(x)):
             raise PACBayesError(
                 f"In {path}, x has shape {x.shape} and {name} has shape {values.shape}, but {name} "
-                f"needs one value per row of x.{hint}"
+                f"needs one value per row of x."
             )
         if values.dtype.kind == "f" and not np.isfinite(values).all():
             raise PACBayesError(
-                f"Row {np.isfinite(values).argmin()} of {name} in {path} (counting from 0) is NaN "
-                "or infinite. Remove such rows."
+                f"Row {np.argwhere(~np.isfinite(values))[0, 0]} of {name} in {path} (counting "
+                "from 0) is NaN or infinite. Remove such rows."
             )
-    return {"x": x} | {name: values.ravel() for name, values in arrays.items()}
+    return {"x": x} | {name: v.ravel() if v.size == len(x) else v for name, v in arrays.items()}
 
 
 def _column(values: np.ndarray) -> Column:
@@ -259,7 +266,7 @@ def _rows(
     if classes:
         labels = encode_labels(_column(y), classes, place=lambda row: f"y[{row}] of {path.name}")
     elif y.dtype.kind in "biuf":
-        labels = y.astype(np.float64)
+        labels = y.astype(np.float64) if y.ndim == 1 else y
     else:
         raise PACBayesError(
             f"y of {path} is {y.dtype}, but this risk needs numbers. Save them as floats, or "

@@ -61,7 +61,9 @@ def _read(dataset: Any) -> Rows:
         return torch.stack([_pair(dataset, index)[0] for index in positions])
 
     inputs = stored if keep else LazyInputs(read, torch.arange(len(dataset)))
-    return Rows(inputs, _as_labels(torch.stack(labels)))
+    if len(shapes := {label.squeeze().shape for label in labels}) > 1:
+        raise PACBayesError(f"The labels differ in shape: {sorted(shapes)[:2]}. Pad them to match.")
+    return Rows(inputs, _as_labels(torch.stack([y.reshape(labels[0].shape) for y in labels])))
 
 
 def as_inputs(rows: Any) -> Inputs:
@@ -106,10 +108,10 @@ def _pair(dataset: Any, index: int) -> tuple[Tensor, Tensor]:
     row = dataset[index]
     try:
         x, label = row
-        return _as_input(x), _as_tensor(label).reshape(()).double()
+        return _as_input(x), _as_tensor(label)
     except (TypeError, ValueError, RuntimeError) as error:
         raise PACBayesError(
-            f"Row {index} is not a pair of a tensor and one number ({error}). The Dataset "
+            f"Row {index} is not a pair of a tensor and a label ({error}). The Dataset "
             "must yield (x, label), with several inputs joined in x. Images need ToTensor()."
         ) from error
 
@@ -135,9 +137,9 @@ def _as_input(x: Any) -> Tensor:
 
 
 def _as_labels(labels: Tensor) -> Tensor:
-    """int64 if they can be class numbers, else float64."""
+    """One number a row is int64 if it can be a class number, else float64. Others stay."""
     if labels.shape[1:].numel() != 1:
-        raise PACBayesError(f"Labels must be one number a row, not of shape {labels.shape[1:]}.")
+        return labels.float() if labels.is_floating_point() else labels
     labels = labels.flatten().double()
     if not (finite := labels.isfinite()).all():
         index = int(finite.byte().argmin())

@@ -101,15 +101,21 @@ def check_resolution(labels: np.ndarray) -> None:
         )
 
 
-def encode_labels(labels: Column, classes: Sequence[str], *, place: Place) -> np.ndarray:
-    """Each label's position in ``classes``."""
+def match_labels(texts: Sequence[str], classes: Sequence[str]) -> list[int]:
+    """Each text's position in ``classes``, or −1."""
     exact = {name: position for position, name in enumerate(classes)}
     exact = {clean(name): position for name, position in exact.items()} | exact
     # Declared classes may differ in letter case alone, and must then be spelt exactly.
     keys = Counter(map(_key, classes))
     loose = {_key(name): position for name, position in exact.items() if keys[_key(name)] == 1}
+    names = list(map(as_written, texts))
+    return [exact.get(n, exact.get(clean(n), loose.get(_key(n), -1))) for n in names]
+
+
+def encode_labels(labels: Column, classes: Sequence[str], *, place: Place) -> np.ndarray:
+    """Each label's position in ``classes``."""
     names = list(map(as_written, labels.texts()))
-    found = [exact.get(n, exact.get(clean(n), loose.get(_key(n), -1))) for n in names]
+    found = match_labels(names, classes)
     codes = np.array(found, np.int64)[labels.codes]
     if codes[row := int(codes.argmin())] < 0:
         raise PACBayesError(

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from pacbayes.certificate.record import Certificate, Duplicates
-from pacbayes.certificate.split import Sample, Task
+from pacbayes.certificate.record import Certificate
+from pacbayes.certificate.split import Sample, Task, reading_of_repeats
 from pacbayes.certifier.rows import Rows, keys_of
 from pacbayes.certifier.split import SealedSplit
 from pacbayes.data.datasets import as_inputs, as_rows, is_pair
@@ -231,12 +231,6 @@ def _with_frames(
     if task.test is None or not (stored or is_frame(frames[1])):
         return task
     return replace(task, test=with_test_structure(task.test, read_frame(frames[1]), task, options))
-
-
-def reading_of_repeats(duplicates: Any) -> Duplicates:
-    if duplicates not in (None, "natural", "copies"):
-        raise PACBayesError(f"data.duplicates={duplicates} must be natural or copies, or unset.")
-    return duplicates or "both"
 
 
 def whole_rows(rows: Any) -> int | None:

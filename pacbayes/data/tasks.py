@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from pacbayes.certificate.split import Sample, Task
+from pacbayes.certificate.split import Sample, Task, reading_of_repeats
 from pacbayes.data.inputs import read_inputs
-from pacbayes.data.split import in_row_order, reading_of_repeats, whole_rows
+from pacbayes.data.split import in_row_order, whole_rows
 from pacbayes.risks.base import find_class
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.settings import checked_arguments

@@ -3,6 +3,7 @@
 from typing import Any, get_args
 
 from pacbayes.risks.base import Risk
+from pacbayes.risks.custom import Custom
 from pacbayes.risks.decisions import Coverage, Selective
 from pacbayes.risks.losses import (
     AbsoluteError,
@@ -22,6 +23,7 @@ __all__ = [
     "Cost",
     "Coverage",
     "CrossEntropy",
+    "Custom",
     "Error",
     "Selective",
     "SquaredError",
@@ -40,6 +42,7 @@ AnyRisk = (
     | Within
     | Selective
     | Coverage
+    | Custom
 )
 SecondRisk = Error | TopK | CrossEntropy
 """The risks that need nothing from the rows but their labels' numbers."""

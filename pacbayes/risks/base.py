@@ -69,6 +69,9 @@ class Risk(Settings):
     needs_logits: ClassVar[bool] = False
     weighs_classes: ClassVar[bool] = False
     certifies_probabilities: ClassVar[bool] = False
+    abstains: ClassVar[bool] = False
+    any_shape: ClassVar[bool] = False
+    """Whether outputs and targets may have any shape and meaning."""
 
     def losses(self, outputs: Array, labels: Array) -> Array:
         """Each row's loss in [0, 1]. A class that the network lacks has the loss 1."""
@@ -76,9 +79,31 @@ class Risk(Settings):
 
     def whole_losses(self, outputs: Array, labels: Array) -> Array:
         """The same as whole multiples of 1/``levels``, rounded up."""
-        losses, xp = self.losses(outputs, labels), library(outputs)
-        losses = losses if self.levels == 1 else xp.ceil(losses * self.levels)
-        return xp.asarray(losses, dtype=xp.int64)
+        return self._whole(self.losses(outputs, labels))
+
+    def _whole(self, losses: Array) -> Array:
+        xp = library(losses)
+        return xp.asarray(
+            losses if self.levels == 1 else xp.ceil(losses * self.levels), dtype=xp.int64
+        )
+
+    def kept(self, outputs: Array, labels: Array) -> Array:
+        """What is held of a batch's outputs until all the rows are counted."""
+        return outputs
+
+    def kept_losses(self, kept: Array, labels: Array) -> Array:
+        return self.losses(kept, labels)
+
+    def kept_outputs(self, kept: Array) -> Array:
+        return kept
+
+    @property
+    def classifies(self) -> bool:
+        return not (self.regression or self.any_shape)
+
+    def with_code(self, loss: Any = None) -> "Risk":
+        """This risk with the code that it names imported, or with ``loss`` in place of its own."""
+        return self
 
     @property
     def rates(self) -> tuple[Rate, ...]:
@@ -90,7 +115,7 @@ class Risk(Settings):
 
     def counted(self, outputs: np.ndarray, labels: np.ndarray) -> list[tuple[Array, Array]]:
         """For each of ``rates``, the rows that it counts and every row's whole loss."""
-        losses = self.whole_losses(outputs, labels)
+        losses = self._whole(self.kept_losses(outputs, labels))
         return [(mask, losses) for mask in self.masks(labels)]
 
     @property
@@ -106,6 +131,11 @@ class Risk(Settings):
     def label_is_number(self) -> bool | None:
         """How a file's labels are to be read. None leaves it to whether they look continuous."""
         return self.regression
+
+    @property
+    def positive_label(self) -> int:
+        """The class whose probability is meant, where one is given for two classes."""
+        return 1
 
     @property
     def output_count(self) -> int:
@@ -174,7 +204,9 @@ class Risk(Settings):
     def sentence(self, bound: float, parts: Mapping[str, float], inputs: str) -> str:
         """What a network does to ``inputs``. ``parts`` has the bounds of the named rates."""
         numbers = {"percent": percent(bound), "bound": self.printed(min(bound, self.ceiling))}
-        return self.predicate.format(inputs=inputs, **numbers, **dict(self))
+        return self.predicate.format(
+            inputs=inputs, description=self.description, **numbers, **dict(self)
+        )
 
     @property
     def decimals(self) -> int:
@@ -243,6 +275,12 @@ def like(values: Any, array: Array, dtype: Any) -> Array:
 
 def in_float64(array: Array) -> Array:
     return library(array).asarray(array, dtype=library(array).float64)
+
+
+def thumbnail(outputs: Array) -> Array:
+    """Enough of each row's outputs, as one vector, to tell two networks apart."""
+    flat = outputs.reshape(len(outputs), -1)
+    return flat if outputs.ndim == 2 or flat.shape[1] <= 256 else flat[:, :: flat.shape[1] // 251]
 
 
 def log_softmax(logits: Array) -> Array:

@@ -46,7 +46,7 @@ class Selective(Decision):
     """
 
     name: Literal["selective"] = "selective"
-    title, needs_logits = "error among answers", True
+    title, needs_logits, abstains = "error among answers", True, True
     predicate = "is wrong on at most {percent} of the {inputs} that it answers"
     max_error: Share
 

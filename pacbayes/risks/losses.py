@@ -77,7 +77,7 @@ class ClassError(_ByClass):
     title = "balanced error"
     positive: str | None = None
     max_miss: Share | None = None
-    min_precision: Share | None = Field(None, exclude_if=lambda value: value is None)
+    min_precision: Share | None = Field(default=None, exclude_if=lambda value: value is None)
 
     @field_validator("positive", mode="before")
     @classmethod
@@ -99,7 +99,9 @@ class ClassError(_ByClass):
     @property
     def positive_label(self) -> int:
         """The number of the class ``positive``."""
-        return find_class(str(self.positive), self.classes, key="risk.positive")
+        if self.positive is None:
+            return 1
+        return find_class(self.positive, self.classes, key="risk.positive")
 
     def losses(self, outputs: Array, labels: Array) -> Array:
         return outputs.argmax(1) != labels
@@ -258,7 +260,7 @@ class _Capped(Risk):
             return self
         if not (spread := float(np.ptp(prior_labels)) if len(prior_labels) else 0.0):
             raise PACBayesError(
-                "The prior rows give no cap for the errors. Set risk.cap, in the label's units: a "
+                "No prior rows give a cap for the errors. Set risk.cap, in the label's units: a "
                 "larger error then counts as that much."
             )
         step = 10.0 ** (math.floor(math.log10(spread)) - 1)

@@ -170,7 +170,8 @@ def keys_with_code(config: Mapping[str, Any]) -> set[str]:
     return {
         key
         for key, value in dotted(config).items()
-        if key.rpartition(".")[2] in (*PLUGS, "factory", "args") and _names_code(value)
+        if key.rpartition(".")[2] in (*PLUGS, "factory", "args", "loss", "surrogate")
+        and _names_code(value)
     }
 
 

@@ -18,7 +18,7 @@ from pacbayes.certifier.certifier import Certifier
 from pacbayes.certifier.predictors import Predictors
 from pacbayes.certifier.prior import Prior
 from pacbayes.certifier.rows import take
-from pacbayes.certifier.sampler import Sampler
+from pacbayes.certifier.sampler import Sampler, keeper
 from pacbayes.risks import Risk
 from pacbayes.risks.base import Decision
 from pacbayes.runs.shift import shares_of, watched
@@ -43,7 +43,8 @@ def measure(certifier: Certifier, certificate: Certificate) -> dict[str, Any]:
     holdout, risk = certificate.claim("prior", "holdout"), certificate.deployed_risk
     with predictors.runtime.bar("Measuring", 1):
         features = predictors.features(rows.inputs)
-        outputs = predictors.outputs(deployed, features).numpy()
+        own_figures = not risk.any_shape
+        outputs = predictors.outputs(deployed, features).numpy() if own_figures else np.empty(0)
         metrics: dict[str, Any] = {
             "test_error": measure_errors(predictors, rows) if split.test else {},
             "test_rows": len(split.test or ()),
@@ -69,7 +70,7 @@ def measure(certifier: Certifier, certificate: Certificate) -> dict[str, Any]:
         scores, inputs = certifier.scores["prior"].numpy(), split.scored_rows.inputs
         series = watched(certificate, split.description, inputs, scores)
         metrics["shares"] = shares_of(series, split.scored)
-        if predictors.draw:
+        if predictors.draw and own_figures:
             metrics["flatness"] = {
                 "rows": where,
                 **flatness(predictors, replace(rows, inputs=features)),
@@ -80,19 +81,21 @@ def measure(certifier: Certifier, certificate: Certificate) -> dict[str, Any]:
 
 def measure_errors(predictors: Predictors, rows: Sample) -> dict[str, float]:
     """Each predictor's risk on ``rows``, in the risk's own units."""
-    features, sampler, risk = (
-        predictors.features(rows.inputs),
-        predictors.sampler,
-        predictors.prior.risk,
-    )
+    features, risk = predictors.features(rows.inputs), predictors.prior.risk
+    sampler, keep = predictors.sampler, keeper(risk, rows.labels)
     few, scaled = len(rows) <= MANY_ROWS, {}
     if predictors.draw:
         generator = predictors.noise.generator("measure", 0, sampler.device)
-        passes = (sampler.once(features, generator) for _ in range(RANDOMIZED_PASSES if few else 1))
+        passes = (
+            sampler.once(features, generator, keep)
+            for _ in range(RANDOMIZED_PASSES if few and not keep else 1)
+        )
         scaled["randomized"] = fmean(_mean_loss(risk, outputs, rows) for outputs in passes)
     votes = ["ensemble"] if predictors.draw and few and not risk.reads_scores else []
     for name in (*votes, *predictors.fixed):
-        scaled[name] = _mean_loss(risk.of(name), predictors.outputs(name, features), rows)
+        scaled[name] = _mean_loss(
+            risk.of(name), predictors.outputs(name, features, rows.labels), rows
+        )
     return {name: risk.in_units(value) for name, value in scaled.items()}
 
 
@@ -112,7 +115,7 @@ def flatness(predictors: Predictors, rows: Sample) -> dict[str, list[float]]:
 
 def constant_risk(risk: Risk, rows: Sample, classes: int) -> float | None:
     """The risk on ``rows`` of the best output that ignores the input."""
-    if risk.decision is risk:
+    if risk.decision is risk or risk.any_shape:
         return None
     if not classes:
         labels = rows.labels[:MANY_ROWS].astype(np.float64)
@@ -130,7 +133,7 @@ def constant_risk(risk: Risk, rows: Sample, classes: int) -> float | None:
 def _mean_loss(risk: Risk, outputs: Tensor, rows: Sample) -> float:
     """Scaled to [0, 1]. Subjects weigh the same, and so do the rates of the risk's own claim."""
     scores, means = outputs.cpu().numpy(), []
-    losses = risk.losses(scores, rows.labels).astype(np.float64)
+    losses = risk.kept_losses(scores, rows.labels).astype(np.float64)
     for rate, (mask, _) in zip(risk.rates, risk.counted(scores, rows.labels), strict=True):
         if rate.claim == "holdout" and len(part := Population.of(mask, rows.groups)):
             means.append((part.totals(losses) / (1 if part.sizes is None else part.sizes)).mean())
@@ -190,5 +193,5 @@ def _curved(gaps: Tensor, curve: Tensor, shift: Tensor) -> Tensor:
 
 def _gaps(prior: Prior, outputs: Tensor) -> Tensor:
     scores = prior.risk.of("prior").class_scores(outputs)
-    logits = logit_reader(prior.network, prior.example)(scores).double()
+    logits = logit_reader(prior.network, prior.example, prior.risk)(scores).double()
     return logits - logits.amax(dim=1, keepdim=True)

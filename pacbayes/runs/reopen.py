@@ -30,7 +30,8 @@ def described_model(
     if callable(make := stored.get("factory")):
         stored["factory"] = f"{make.__module__}.{getattr(make, '__qualname__', 'NAME')}"
     split.description["model"] = stored
-    if outputs := split.settled(risk).output_count:
+    targets = split.bound_rows.labels.shape[1:]
+    if outputs := split.settled(risk).output_count or (len(targets) == 1 and targets[0]):
         split.description["outputs"] = outputs
     return model
 
@@ -104,7 +105,7 @@ def _task_saved_from_python(
         data["rows"] = description.get("sampled_rows")
         return load_task(
             data | {"classes": description["classes"] or None},
-            regression=record.risk.regression,
+            regression=record.risk.label_is_number,
             stored=description,
         )
     task = Task(

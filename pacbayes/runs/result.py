@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -20,7 +20,6 @@ from pacbayes.certificate.verification import Mismatches, check_files
 from pacbayes.certificate.weights import SIGNATURE, WEIGHT_FILES, Arrays, Weights, group
 from pacbayes.certifier.cut import Cut
 from pacbayes.certifier.networks import (
-    Factory,
     as_arrays,
     eval_copy,
     load_tensors,
@@ -36,6 +35,7 @@ from pacbayes.data.inputs import batch_doubts, encode_inputs
 from pacbayes.data.packing import unpacking
 from pacbayes.risks.base import NOT_FINITE, names_of
 from pacbayes.runs.export import export
+from pacbayes.runs.external import ExternalResult
 from pacbayes.runs.folder import SAVED_FILES, read_metrics
 from pacbayes.runs.measurements import probabilities
 from pacbayes.runs.reopen import run_factory
@@ -44,7 +44,7 @@ from pacbayes.support.errors import PACBayesError
 from pacbayes.support.files import check_absent, json_text, read_json, write_file, write_json
 from pacbayes.support.ranks import rank
 from pacbayes.support.runtime import Runtime
-from pacbayes.training.factory import build
+from pacbayes.training.factory import build, is_classifier
 from pacbayes.training.posterior import Posterior
 from pacbayes.wording.sentences import class_names
 from pacbayes.wording.summary import summary
@@ -132,13 +132,14 @@ class Result:
             A tensor of class numbers or of a regression's predictions, or a list of names. Under
             ``top_k`` a row has its k classes, the likeliest first. Under ``coverage`` it has a mask
             of classes (with ``names``, a list of them), or an interval's two ends. Where the
-            network abstains or refers the row, the number is −1 and the name ``None``.
+            network abstains or refers the row, the number is −1 and the name ``None``. Under
+            ``custom`` it gives the outputs whole.
         """
         outputs = self.outputs(inputs, predictor, device=device)
         if not names:
             return self.certificate.risk.of(self._named(predictor)).answers(outputs)
-        if self.certificate.risk.regression:
-            raise PACBayesError("A regression has no classes to name. Leave out names=True.")
+        if not self.certificate.risk.classifies:
+            raise PACBayesError("This risk has no classes to name. Leave out names=True.")
         return list(self.columns(outputs, predictor).values())[-1]
 
     def columns(self, outputs: Tensor, predictor: str = "deployed") -> dict[str, list[Any]]:
@@ -163,8 +164,8 @@ class Result:
 
     def probabilities(self, outputs: Tensor) -> Tensor:
         """Turn the deployed network's ``outputs`` into the estimates of ``predict_proba``."""
-        if self.certificate.risk.regression:
-            raise PACBayesError("A regression has no classes, and so no probabilities.")
+        if not self.certificate.risk.classifies:
+            raise PACBayesError("This risk has no classes, and so no probabilities.")
         return probabilities(self.posterior.prior, outputs, self.metrics.get("calibration"))
 
     def outputs(
@@ -246,24 +247,28 @@ class Result:
         write_file(folder / CERTIFICATE_FILE, certificate.to_json())
 
 
-def load(folder: str | Path, make_network: Factory | str | None = None) -> Result:
+def load(folder: str | Path, make_network: Any = None, *, loss: Any = None) -> Result:
     """Verify a saved run and rebuild it. No pickle is executed, and no code that the run names.
 
     Args:
         folder: the run's folder. It needs neither the ``.pt2`` files nor ``metrics.json``.
         make_network: the function that built the network, or its name as in ``"mynet.Net"``. A
-            built-in model needs none.
+            built-in model needs none. For a run that does not hold its model, give the model.
+        loss: under ``risk=custom``, the loss or its name. Only counting losses again needs it.
 
     Returns:
         The result, as it was saved.
     """
     folder = Path(folder).expanduser()
     certificate = verify(folder, exports=False).certificate
+    if certificate.deployed.file is None:
+        external = ExternalResult(certificate, read_json(folder / INPUTS_FILE), make_network)
+        return cast(Result, external)  # It predicts, saves and prints alike.
     make_network = run_factory(folder, make_network)
     weights, inputs = Weights.read(folder, certificate), read_json(folder / INPUTS_FILE)
     example = torch.zeros(2, *inputs["shape"], dtype=getattr(torch, inputs["dtype"]))
     record, digests = certificate.prior, certificate.digests
-    classifier, unwrap = not certificate.risk.regression, not record.keeps_wrappers
+    classifier, unwrap = is_classifier(certificate.risk), not record.keeps_wrappers
     make_network = unpacking(make_network, inputs.get("layout"))
     network, _ = build(make_network, example, record.seed, classifier=classifier, unwrap=unwrap)
     stored = _tensors(weights.prior, "network")
@@ -283,7 +288,7 @@ def load(folder: str | Path, make_network: Factory | str | None = None) -> Resul
         )
     prior = Prior(
         record=replace(record, std_steps={}),
-        risk=certificate.risk,
+        risk=certificate.risk.with_code(loss) if loss else certificate.risk,
         network=network,
         stds=_tensors(weights.prior, "std"),
         cut=Cut(network, weights.names, example),

@@ -19,19 +19,8 @@ LEAVES_PRIOR_ALONE = re.compile(
 )
 # Every other data key may move rows between the training and test sets.
 LEAVES_ROWS_ALONE = {"data.drop", "data.kinds", "data.size", "data.channels", "data.max_length"}
-UNITS = [
-    f"risk.{key}"
-    for key in (
-        "name",
-        "cap",
-        "matrix",
-        "k",
-        "tolerance",
-        "max_error",
-        "interval",
-        "least_probability",
-    )
-]
+UNITS = [f"risk.{key}" for key in ("name", "cap", "matrix", "k", "tolerance", "least_probability")]
+UNITS += [f"risk.{key}" for key in ("max_error", "interval", "loss", "ceiling")]
 COUNTS = ("certificate.priors_tried", "certificate.runs_tried")
 REFERENCE = re.compile(r"\$\{([a-zA-Z_][\w.]*)\}")
 # The environment and an escaped ``${`` are the same for every job.

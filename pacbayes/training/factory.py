@@ -20,6 +20,7 @@ from pacbayes.certifier.networks import (
     tensors,
 )
 from pacbayes.certifier.rows import Rows
+from pacbayes.risks import Risk
 from pacbayes.support.errors import PACBayesError, first_line, users_code
 from pacbayes.support.runtime import seeded
 from pacbayes.training.layers import GaussianLayer, GaussianParameter, refuse_overrides
@@ -78,12 +79,13 @@ def build(
     example: Tensor,
     seed: int,
     *,
-    classifier: bool = True,
+    classifier: bool | None = True,
     unwrap: bool = True,
 ) -> tuple[nn.Module, dict[str, Tensor]]:
     """A plain float32 network of our own, and the stds that its Gaussian layers declared.
 
     A ``classifier`` with one output is given two, and a regression a layer for its label's scale.
+    With None, the outputs stay as they are.
     Runs of format 1 did not ``unwrap`` ``DataParallel``, so it is in their tensors' names.
     """
     if isinstance(make_network, nn.Module):
@@ -117,9 +119,9 @@ def build(
         network.eval()
         if classifier:
             network = _with_two_logits(network, example)
-        else:
+        elif classifier is not None:
             network = nn.Sequential(OrderedDict(network=network, label_scale=LabelScale()))
-        if isinstance(network, TwoLogits) or not classifier:
+        if isinstance(network, TwoLogits) or classifier is False:
             declared = {f"network.{name}": std for name, std in declared.items()}
     for module in network.modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):
@@ -202,9 +204,18 @@ def _widened(network: nn.Module) -> nn.Module:
     return network
 
 
-def logit_reader(network: nn.Module, example: Tensor) -> Callable[[Tensor], Tensor]:
+def is_classifier(risk: Risk) -> bool | None:
+    """As ``build`` takes it."""
+    return None if risk.any_shape else risk.classifies
+
+
+def logit_reader(network: nn.Module, example: Tensor, risk: Risk) -> Callable[[Tensor], Tensor]:
     """What makes logits of the network's outputs: a logarithm, if it ends in a softmax."""
-    return _logarithm if gives_probabilities(network, example) else torch.Tensor.float
+    return (
+        _logarithm
+        if risk.classifies and gives_probabilities(network, example)
+        else torch.Tensor.float
+    )
 
 
 def _logarithm(probabilities: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """What training minimises under each risk. A new risk adds one entry to ``LOSSES``."""
 
+import logging
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from pacbayes.certifier.rows import Rows
+from pacbayes.support.errors import PACBayesError
+
+log = logging.getLogger(__name__)
 
 
 class Losses(nn.Module):
@@ -162,6 +166,36 @@ class _Interval(Losses):
         return 2 * torch.maximum(levels * errors, (levels - 1) * errors).sum(dim=1).mean()
 
 
+class _Custom(Losses):
+    """The gradient is the surrogate's if there is one, and else the loss's own."""
+
+    checked = False
+
+    def fitting(self, outputs: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
+        return self._smooth(outputs, labels).mean()
+
+    def surrogate(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        smooth = self._smooth(outputs, labels) / self.risk.ceiling
+        if self.risk.surrogate is None:
+            return smooth
+        true = self.risk.values(outputs.detach(), labels).float() / self.risk.ceiling
+        return true + (smooth - smooth.detach())
+
+    def _smooth(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        role = "loss" if self.risk.surrogate is None else "surrogate"
+        values = self.risk.values(outputs, labels, role).float()
+        if outputs.requires_grad and not self.checked:
+            self.checked = True
+            if not values.requires_grad:
+                raise PACBayesError(
+                    f"The {role} has no gradient. Give risk.surrogate, a smooth function of the "
+                    "same form; or train the prior with prior.learner and set posterior.epochs=0."
+                )
+            if not torch.autograd.grad(values.sum(), outputs, retain_graph=True)[0].any():
+                log.warning(f"The {role}'s first gradient is zero. Give a smooth risk.surrogate.")
+        return values
+
+
 LOSSES: dict[str, Callable[[Any, Rows], Losses]] = {
     "error": _Error,
     "class_error": _ClassError,
@@ -171,6 +205,7 @@ LOSSES: dict[str, Callable[[Any, Rows], Losses]] = {
     "absolute_error": _AbsoluteError,
     "squared_error": _SquaredError,
     "within": _Within,
+    "custom": _Custom,
     "selective": Losses,
     "coverage": lambda risk, rows: (_Interval if risk.regression else Losses)(risk, rows),
 }

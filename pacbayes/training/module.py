@@ -82,13 +82,17 @@ class TrainingModule(pl.LightningModule):
     def batch(self, rows: Rows, index: Tensor) -> Batch:
         """A copy, since a network may edit its input in place."""
         labels = rows.labels[index]
-        return rows.inputs[index], labels.float() if self.risk.regression else labels
+        return rows.inputs[
+            index
+        ], labels.float() if labels.is_floating_point() or self.risk.regression else labels
 
     def on_train_start(self) -> None:
         """Rows that fit go to the device once."""
         inputs, labels = resident(self.rows.inputs, self.device), self.rows.labels
         if isinstance(inputs, Tensor):
-            labels = (labels.float() if self.risk.regression else labels).to(inputs.device)
+            labels = (
+                labels.float() if labels.is_floating_point() or self.risk.regression else labels
+            ).to(inputs.device)
             self.rows = replace(self.rows, inputs=inputs, labels=labels)
 
     def train_dataloader(self) -> "_Loader":

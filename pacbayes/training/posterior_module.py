@@ -111,7 +111,7 @@ class PACBayesModule(TrainingModule):
         self.rowwise = [posterior.layers[index] for index in cut.rowwise if per_row]
         floor = settings.complexity_floor
         self.floor = (0.0 if learnt else 0.1) if floor is None else floor
-        self.as_logits = logit_reader(posterior.prior.network, posterior.prior.example)
+        self.as_logits = logit_reader(posterior.prior.network, posterior.prior.example, risk)
         self.noise = NoisePool(seed, posterior.prior.family)
         self.register_buffer("running_risk", torch.tensor(-1.0))
         modes = ("default", "reduce-overhead") if settings.compile else ()

@@ -183,7 +183,7 @@ def solve_head(body: nn.Sequential, rows: Rows, risk: Risk) -> Curves:
     validation, tuning = slice(held or None), slice(held, held + MAX_TUNING_ROWS)
     curves: Curves = []
     # A penalty also shrinks the logits, which changes no answer: it is judged at its best gain.
-    gains = [1.0] if risk.regression else [1.3**power for power in range(10)]
+    gains = [1.0] if not risk.classifies else [1.3**power for power in range(10)]
     best = math.inf, PENALTIES[0], 1.0
     for penalty in PENALTIES:
         minimise(tuning, penalty)

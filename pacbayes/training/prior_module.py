@@ -112,7 +112,7 @@ class PriorModule(TrainingModule):
         self.network, self.augment = network, augment
         self.stem = stem or nn.Identity()
         example = torch.zeros_like(rows.inputs[:2])
-        self.as_logits = logit_reader(nn.Sequential(self.stem, network), example)
+        self.as_logits = logit_reader(nn.Sequential(self.stem, network), example, risk)
         self.validation = rows.take(torch.arange(held))
         self.monitor = "prior/validation_loss" if held else "prior/loss"
         self.best: dict[str, Tensor] = {}

@@ -63,6 +63,7 @@ def batch(risk):
 
 def test_every_risk_has_an_example():
     examples = [risk for risk, _ in EXAMPLES.values()] + DECISIONS
+    examples.append(risks.Custom(loss=max, ceiling=1))  # It takes tensors: see test_custom.py.
     assert {risk.name: type(risk) for risk in examples} == risks.RISKS
 
 

@@ -1,0 +1,159 @@
+"""A loss of the user's own, on outputs and targets of any shape."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import Field, PlainSerializer
+
+from pacbayes.risks.base import LEVELS, Array, Risk, thumbnail
+from pacbayes.support.errors import PACBayesError, import_named, users_code
+from pacbayes.support.settings import Positive
+
+ROUNDING = 1e-6
+"""How far float32 may put a loss outside its range, as a share of the ceiling."""
+MOST_COLUMNS = 1000
+
+
+class Named:
+    """A function, or the one that a text names, under the name that the record has for it."""
+
+    def __init__(self, name: str, code: Any) -> None:
+        self.name, self.function = (
+            name,
+            import_named(code, "loss") if isinstance(code, str) else code,
+        )
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.function(*arguments)
+
+
+def _name(code: Any) -> str:
+    if isinstance(code, str | Named):
+        return getattr(code, "name", code)
+    code = getattr(code, "func", code)
+    return f"{code.__module__}.{getattr(code, '__qualname__', type(code).__qualname__)}"
+
+
+Code = Annotated[str | Callable[..., Any], PlainSerializer(_name)]
+
+
+class Custom(Risk):
+    """The mean of your own loss. It must be fixed before you see results on these rows.
+
+    Attributes:
+        loss: a function, or its dotted name. From a batch's outputs and targets, as tensors, it
+            gives one value a row, which may depend on that row alone.
+        ceiling: the largest value that it can have. The smallest is 0.
+        surrogate: a function of the same form to train on, if the loss has no gradient.
+        zero_one: whether every value is 0 or the ceiling, which allows tighter claims.
+    """
+
+    name: Literal["custom"] = "custom"
+    any_shape = reads_scores = True
+    predicate = "has a mean {description} of at most {bound} on {inputs}"
+    loss: Code
+    limit: Positive = Field(alias="ceiling", repr=False)
+    surrogate: Code | None = None
+    zero_one: bool = False
+
+    model_config = Risk.model_config | {"serialize_by_alias": True}
+
+    @property
+    def ceiling(self) -> float:
+        return self.limit
+
+    @property
+    def levels(self) -> int:  # type: ignore[override]
+        return 1 if self.zero_one else LEVELS
+
+    @property
+    def label_is_number(self) -> None:
+        return None
+
+    @property
+    def description(self) -> str:
+        return f"loss ({_name(self.loss)})"
+
+    def with_code(self, loss: Any = None) -> Risk:
+        given = {"loss": loss} if loss else {"loss": self.loss, "surrogate": self.surrogate}
+        code = {key: Named(_name(getattr(self, key)), f) for key, f in given.items() if f}
+        return self.model_copy(update=code)
+
+    def check_labels(self, labels: np.ndarray) -> None:
+        """Targets may hold anything: it is the loss that must be a number."""
+
+    def shape_problem(self, shape: Sequence[int], classes: int) -> None:
+        return None
+
+    def values(self, outputs: Array, targets: Array, role: str = "loss") -> Array:
+        """The loss, or the surrogate, in its own units and with its gradient."""
+        if isinstance(function := getattr(self, role), str):
+            raise PACBayesError(
+                "This run's loss is its author's own code, which is imported only when you name "
+                f'it. If you trust it, add --loss {function}, or in Python loss="{function}".'
+            )
+        targets = targets.float() if targets.is_floating_point() else targets
+        with users_code(f"The {role} {_name(function)} failed"):
+            values = function(outputs, targets.to(outputs.device, copy=True))
+        if not hasattr(values, "is_cuda") or values.shape != targets.shape[:1]:
+            got = (
+                f"shape {tuple(values.shape)}"
+                if hasattr(values, "is_cuda")
+                else type(values).__name__
+            )
+            raise PACBayesError(
+                f"The {role} {_name(function)} must give a tensor with one value for each of "
+                f"{len(targets)} rows, and gave {got}. Take no mean over the batch."
+            )
+        return values
+
+    def losses(self, outputs: Array, labels: Array) -> Array:
+        values = self.values(outputs, labels).cpu().double() / self.ceiling
+        allowed = (values >= -ROUNDING) & (values <= 1 + ROUNDING)
+        if self.zero_one:
+            allowed &= (values - values.round()).abs() <= ROUNDING
+        if not allowed.all():
+            raise PACBayesError(
+                f"The loss {_name(self.loss)} gave {float(values[~allowed][0]) * self.ceiling:g}, "
+                f"but must give 0 {'or' if self.zero_one else 'to'} risk.ceiling={self.ceiling:g}. "
+                "Cap it in your function. Raising the ceiling now is another attempt."
+            )
+        return (values.round() if self.zero_one else values.clamp(0, 1)).to(labels.device)
+
+    def kept(self, outputs: Array, labels: Array) -> Array:
+        """Some of each row's outputs and, last, its loss, which is tried in other batches too."""
+        import torch
+
+        losses, rows = self.losses(outputs.clone(), labels).cpu(), torch.arange(len(labels))
+        alone = rows[:: math.ceil(len(rows) / 8)].split(1) if len(rows) > 1 else ()
+        for again in (rows, rows.flip(0)[: (len(rows) + 1) // 2], *alone):
+            if (
+                self.losses(outputs[again], labels[again]).cpu() - losses[again]
+            ).abs().max() > 1e-5:
+                fault = (
+                    "differs between two calls" if again is rows else "mixes the rows of a batch"
+                )
+                raise PACBayesError(
+                    f"The loss {_name(self.loss)} {fault}. A row's loss must be a fixed "
+                    "function of that row's outputs and target."
+                )
+        return torch.cat([thumbnail(outputs).cpu().double(), losses[:, None]], dim=1)
+
+    def kept_losses(self, kept: Array, labels: Array) -> Array:
+        return kept[:, -1].round() if self.zero_one else kept[:, -1]
+
+    def kept_outputs(self, kept: Array) -> Array:
+        return kept[:, :-1]
+
+    def answers(self, outputs: Array) -> Array:
+        return outputs
+
+    def columns(self, outputs: np.ndarray, classes: Sequence[str]) -> dict[str, list[Any]]:
+        if outputs[0].size > MOST_COLUMNS:
+            raise PACBayesError(
+                f"A row has {outputs[0].size:,} outputs, and a CSV may have {MOST_COLUMNS:,}. Call "
+                "pb.load(folder).predict(inputs) in Python."
+            )
+        return {f"output_{at}": list(x) for at, x in enumerate(outputs.reshape(len(outputs), -1).T)}

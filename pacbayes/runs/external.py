@@ -1,0 +1,239 @@
+"""A run that does not hold its model: from a file of answers, or from any object that predicts.
+
+Nothing here imports torch.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pacbayes.certificate import Certificate, Verification, verify
+from pacbayes.certificate.answers import certify_answers
+from pacbayes.certificate.budget import CertificateSettings
+from pacbayes.certificate.digests import bytes_digest, digest
+from pacbayes.certificate.record import CERTIFICATE_FILE, INPUTS_FILE, Caveat
+from pacbayes.certificate.split import Task, reading_of_repeats
+from pacbayes.certificate.verification import NEVER_CHECKED, Mismatches
+from pacbayes.data.answers import file_outputs, model_classes, model_outputs
+from pacbayes.data.screening import MAX_COLUMNS, MAX_ROWS, is_ordered, spaced
+from pacbayes.data.tables.files import read_frame, read_table
+from pacbayes.data.tables.load import table_task
+from pacbayes.data.tables.structure import TableOptions
+from pacbayes.data.tables.table import is_frame
+from pacbayes.risks import Risk
+from pacbayes.support.errors import PACBayesError
+from pacbayes.support.files import check_absent, json_text, read_json, write_file
+from pacbayes.support.settings import checked_arguments
+from pacbayes.wording.summary import summary
+
+NO_INPUTS = Caveat(
+    kind="no_inputs",
+    text="The file has no input columns, so it cannot show copies, and rows that look alike count "
+    "as natural repeats. If any were copied or oversampled, the claim does not hold.",
+)
+
+
+@dataclass(frozen=True, repr=False)
+class ExternalResult:
+    """The certificate of a model that is not an ``nn.Module``. It prints as the run's summary.
+
+    Attributes:
+        certificate: its certificate.
+        inputs: a description of the rows and classes, as in ``inputs.json``.
+        model: the model, which is not saved. Give it to ``pb.load`` again.
+    """
+
+    certificate: Certificate
+    inputs: Mapping[str, Any]
+    model: Any = None
+
+    def __repr__(self) -> str:
+        return summary(self.certificate, {}, self.inputs)
+
+    def outputs(self, inputs: Any) -> np.ndarray:
+        """The model's outputs for ``inputs``, with the certified decision applied to them."""
+        if self.model is None:
+            raise PACBayesError(
+                "This run does not hold its model. In Python, call pb.load(folder, model)."
+            )
+        c = self.certificate
+        outputs = model_outputs(self.model, inputs, c.risk, c.classes)
+        return c.risk.decision.decide(outputs, c.thresholds) if c.risk.decision else outputs
+
+    def predict(self, inputs: Any, *, names: bool = False) -> Any:
+        """The certified answers for ``inputs``, as arrays, or with ``names`` as lists.
+
+        They have the forms that ``Result.predict`` gives.
+        """
+        risk, outputs = self.certificate.deployed_risk, self.outputs(inputs)
+        if names and not risk.regression:
+            return list(risk.columns(outputs, self.certificate.classes).values())[-1]
+        return risk.answers(outputs)
+
+    def save(self, folder: str | Path) -> None:
+        """Write the run's ``folder``. Nothing in it is overwritten."""
+        folder, inputs = Path(folder).expanduser(), json_text(self.inputs).encode()
+        check_absent(folder, (CERTIFICATE_FILE, INPUTS_FILE))
+        write_file(folder / INPUTS_FILE, inputs)
+        files = {INPUTS_FILE: bytes_digest(inputs)}
+        write_file(folder / CERTIFICATE_FILE, replace(self.certificate, files=files).to_json())
+
+
+def certify_file(
+    path: Path,
+    answers: Mapping[str, Any],
+    risk: Risk,
+    settings: CertificateSettings,
+    data: Mapping[str, Any],
+    **options: Any,
+) -> ExternalResult:
+    """``answers`` names the ``label``, ``prediction`` and ``score`` columns, and ``data`` holds
+    keys of ``data=table``. ``options`` are ``seed`` and ``statement``.
+    """
+    keys = dict(data)
+    how = {key: keys.pop(key, None) for key in ("sheet", "encoding", "header")}
+    how["header"] = how["header"] and how["header"] == "true"
+    table = read_table(path, **how, prefix="data.", expected=[answers["label"]])
+    columns = [name for name in (answers["prediction"], *answers["score"]) if name is not None]
+    drop = keys.get("drop") or []
+    keys["drop"] = [*columns, *(drop if isinstance(drop, list) else [drop])]
+    task = _task(table, answers["label"], risk, keys)
+    risk, described = risk.for_labels(continuous=not task.classes), task.description
+    inputs = set(described["columns"]) - {described["label"], *described.get("not_compared", ())}
+    if not inputs - set(described.get("subgroups", ())) and task.duplicates == "both":
+        task = replace(task, duplicates="natural", caveats=(*task.caveats, NO_INPUTS))
+    outputs = file_outputs(task.train.inputs, answers, risk, task.classes, described)
+    task = replace(task, train=replace(task.train, inputs=outputs))
+    described |= {"file": table.source, "answers": dict(answers), "data": dict(data)}
+    return _certified(task, risk, settings, None, **options)
+
+
+def certify_model(
+    model: Any,
+    rows: Any,
+    test_set: Any,
+    risk: Risk,
+    settings: CertificateSettings,
+    *,
+    groups: Any = None,
+    test_groups: Any = None,
+    time: Any = None,
+    subgroups: Any = None,
+    duplicates: str | None = None,
+    **options: Any,
+) -> ExternalResult:
+    """The arguments are those of ``certify_fixed``."""
+    data = {"group": groups, "time": time, "subgroups": subgroups, "duplicates": duplicates}
+    task = _model_task(model, rows, risk, data)
+    risk = risk.for_labels(continuous=not task.classes)
+    if test_set is not None:
+        named = groups if isinstance(groups, str | bool) else task.description.get("group", False)
+        data = {"group": named if test_groups is None else test_groups, "time": False}
+        test = _model_task(model, test_set, risk, data | {"classes": task.classes or None})
+        if (test.train.groups is None) != (task.train.groups is None):
+            raise PACBayesError("Give groups for both the rows and the test rows, or for neither.")
+        task = replace(task, test=test.train)
+    return _certified(task, risk, settings, model, **options)
+
+
+def recount_external(
+    run: str | Path, model: Any, rows: Any, *more: Any, **data: Any
+) -> Verification:
+    """Certify again with the run's own settings, from its file or from the ``model`` and rows."""
+    verified = verify(run)
+    c, inputs, found = verified.certificate, read_json(Path(run) / INPUTS_FILE), Mismatches()
+    settings = CertificateSettings(
+        delta=c.delta, priors_tried=c.priors_tried, runs_tried=c.runs_tried
+    )
+    if "answers" in inputs and isinstance(rows, str | Path):
+        arguments = (inputs["answers"], c.risk, settings, inputs["data"])
+        again = certify_file(Path(rows), *arguments, seed=c.split.seed).certificate
+    elif "answers" in inputs or model is None:
+        raise PACBayesError(
+            "This run holds neither its model nor its data. Give its file of answers with --data, "
+            "or in Python call pb.recount(folder, model, rows)."
+        )
+    else:
+        data |= {"duplicates": None if c.split.duplicates == "both" else c.split.duplicates}
+        again = certify_model(
+            model, rows, *more, c.risk, settings, seed=c.split.seed, **data
+        ).certificate
+    for field in ("classes", "split", "thresholds", "subgroups", "claims", "deployed"):
+        found.compare(field, getattr(c, field), getattr(again, field), "recounting")
+    found.compare(
+        "digests",
+        replace(c.digests, encoder=None),
+        replace(again.digests, encoder=None),
+        "these rows",
+    )
+    found.refuse("The run")
+    return Verification(c, (*verified.checked, "every error, recounted"), NEVER_CHECKED[2:])
+
+
+def _task(table: Any, label: str, risk: Risk, data: Mapping[str, Any]) -> Task:
+    if risk.any_shape:
+        raise PACBayesError(
+            f"risk={risk.name} reads tensors, so it needs the model as an nn.Module."
+        )
+    keys = {key: value for key, value in data.items() if key != "duplicates"}
+    options = checked_arguments(lambda: None, keys, prefix="data.", supplied={}, rest=TableOptions)
+    task = table_task(table, label, TableOptions(**options), regression=risk.label_is_number)
+    return replace(task, duplicates=reading_of_repeats(data.get("duplicates")))
+
+
+def _model_task(model: Any, rows: Any, risk: Risk, data: dict[str, Any]) -> Task:
+    """A table is looked at as in training. Other inputs are only compared, to find repeats."""
+    if not (isinstance(rows, tuple) and len(rows) == 2):
+        raise PACBayesError("Give the rows of a model that is no nn.Module as (inputs, labels).")
+    inputs, labels = rows
+    tabular = is_frame(inputs) or (isinstance(inputs, np.ndarray) and inputs.ndim == 2)
+    frame = inputs if tabular else _fingerprints(inputs)
+    subgroups = data.get("subgroups")
+    vectors = {k: v for k in ("group", "time") if np.ndim(v := data.get(k))}
+    vectors |= subgroups if isinstance(subgroups, Mapping) else {}
+    table = read_frame(frame, {"label": labels} | vectors)
+    label, *names = table.names[-1 - len(vectors) :]
+    added = dict(zip(vectors, names, strict=True))
+    data = data | {role: added[role] for role in ("group", "time") if role in added}
+    if isinstance(subgroups, Mapping):
+        data["subgroups"] = data["drop"] = [added[name] for name in subgroups]
+    if not risk.regression and not data.get("classes"):
+        data["classes"] = model_classes(model, table.columns[table.names.index(label)])
+    task = _task(table, label, risk, data)
+    risk, kept = risk.for_labels(continuous=not task.classes), task.train.inputs.numbers
+    outputs = model_outputs(model, inputs, risk, task.classes)
+    if len(outputs) != len(table):
+        raise PACBayesError(f"The model gave {len(outputs)} answers for {len(table)} rows.")
+    return replace(task, train=replace(task.train, inputs=outputs[kept]))
+
+
+def _fingerprints(inputs: Sequence[Any]) -> np.ndarray:
+    from joblib import hash as content_hash
+
+    rows = inputs.tolist() if np.ndim(inputs) == 1 and hasattr(inputs, "tolist") else inputs
+    return np.array([[int(digest(content_hash(row))[:12], 16) + 0.5] for row in rows])
+
+
+def _certified(
+    task: Task,
+    risk: Risk,
+    settings: CertificateSettings,
+    model: Any,
+    *,
+    seed: int | None = None,
+    statement: str | None = None,
+) -> ExternalResult:
+    inputs, rows = task.description | {"kind": "answers", "classes": list(task.classes)}, task.train
+    first = np.flatnonzero(rows.first_copies())
+    some, ordered = first[spaced(len(first), MAX_ROWS)], False
+    if rows.times is None and rows.groups is None:
+        numbers, labels = rows.inputs[some, :MAX_COLUMNS], rows.labels[some]
+        if not task.classes:
+            numbers, labels = np.column_stack([numbers, labels]), np.zeros(len(some), int)
+        ordered = is_ordered(numbers, labels)
+    task = replace(task, description=inputs, seed=seed)
+    certificate = certify_answers(task, risk, settings, statement=statement, ordered=ordered)
+    return ExternalResult(certificate, inputs, model)
