@@ -40,6 +40,12 @@ def prior(**settings):
 
 
 ONE_OUTPUT = {"make": partial(nn.Linear, 4, 1)}
+
+
+def first_probability(outputs, labels):
+    return outputs.softmax(1)[:, 0]
+
+
 JOBS = {
     "split": {},
     "random": {"prior": "random"},
@@ -56,9 +62,9 @@ JOBS = {
     "absolute error": {"risk": "absolute_error", **ONE_OUTPUT},
     "squared error": {"risk": "squared_error", **ONE_OUTPUT},
     "within": {"risk": risks.Within(tolerance=0.5), **ONE_OUTPUT},
-    "selective": {"risk": risks.Selective(max_error=0.45)},
+    "selective": {"risk": risks.Selective(max_error=0.8)},
     "sets": {"risk": risks.Coverage(max_miss=0.3)},
-    "custom": {"risk": risks.Custom(loss=lambda out, y: out.softmax(1)[:, 0], ceiling=1)},
+    "custom": {"risk": risks.Custom(loss=first_probability, ceiling=1)},
     "own forward": {"make": twice},
     "committee": {"make": partial(mlp, (4,), 2, width=4, members=2), "gaussian": "head"},
     "attention": {"make": Attending, "shape": (1, 4, 4)},
@@ -95,7 +101,8 @@ def run_job(kind, folder, make=small_mlp, shape=(4,), **options):
             torch.testing.assert_close(there, run.outputs(test.tensors[0], predictor))
         assert run.outputs(test.tensors[0][:2], "randomized", device=kind).is_cpu
         runtime = Runtime(device=gpu.device)
-        assert pb.recount(folder, make, rows, test, runtime=runtime, **groups).checked
+        loss = getattr(options.get("risk"), "loss", None)
+        assert pb.recount(folder, make, rows, test, loss=loss, runtime=runtime, **groups).checked
     return run
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import Field, PlainSerializer
 
-from pacbayes.risks.base import LEVELS, Array, Risk, thumbnail
+from pacbayes.risks.base import LEVELS, Array, Risk, library, thumbnail
 from pacbayes.support.errors import PACBayesError, import_named, users_code
 from pacbayes.support.settings import Positive
 
@@ -124,8 +124,7 @@ class Custom(Risk):
 
     def kept(self, outputs: Array, labels: Array) -> Array:
         """Some of each row's outputs and, last, its loss, which is tried in other batches too."""
-        import torch
-
+        torch = library(outputs)
         losses, rows = self.losses(outputs.clone(), labels).cpu(), torch.arange(len(labels))
         alone = rows[:: math.ceil(len(rows) / 8)].split(1) if len(rows) > 1 else ()
         for again in (rows, rows.flip(0)[: (len(rows) + 1) // 2], *alone):

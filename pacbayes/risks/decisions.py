@@ -122,7 +122,8 @@ class Coverage(Decision):
         return 3 * self.regression
 
     def for_labels(self, *, continuous: bool) -> Risk:
-        return self.model_copy(update={"interval": continuous}) if self.interval is None else self
+        interval = bool(continuous) if self.interval is None else self.interval
+        return self.model_copy(update={"interval": interval})
 
     @property
     def rates(self) -> tuple[Rate, ...]:
