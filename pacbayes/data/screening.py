@@ -37,13 +37,15 @@ def is_ordered(numbers: np.ndarray, classes: np.ndarray) -> bool:
     def between(rows: np.ndarray) -> float:
         return float((np.add.reduceat(rows, starts) ** 2).sum(axis=1) @ (1 / lengths))
 
-    observed, highest, rng = between(ranks), 0.0, np.random.RandomState(0)
-    for done in range(PERMUTATIONS):
-        highest = max(highest, between(ranks[(classes + rng.rand(len(classes))).argsort()]))
-        # Three times the highest of twenty is far beyond what the others would reach.
-        if highest >= observed or (done >= 20 and observed > 3 * highest):
+    observed, shuffled, rng = between(ranks), [], np.random.RandomState(0)
+    for done in range(1, PERMUTATIONS + 1):
+        shuffled.append(between(ranks[(classes + rng.rand(len(classes))).argsort()]))
+        if shuffled[-1] >= observed:
+            return False
+        # Eight standard deviations are beyond what the remaining shuffles would reach.
+        if done % 30 == 0 and observed > np.mean(shuffled) + 8 * np.std(shuffled):
             break
-    return observed > highest
+    return True
 
 
 def check_not_interpolated(numbers: np.ndarray, labels: np.ndarray, names: Sequence[str]) -> None:
@@ -51,12 +53,12 @@ def check_not_interpolated(numbers: np.ndarray, labels: np.ndarray, names: Seque
     # Interpolation leaves fractions, and whole numbers line up by chance.
     numbers = numbers[:, (numbers != numbers.round()).any(axis=0)]
     classes, sizes = np.unique(labels, return_counts=True)
-    if numbers.shape[1] < 3 or len(classes) < 2:
+    if numbers.shape[1] < 3 or (sizes > NEIGHBOURS).sum() < 2:
         return
     parts = np.split(numbers[labels.argsort(kind="stable")], sizes.cumsum()[:-1])
     shares = np.array([_share_between(part.astype(np.float64)) for part in parts])
     # Columns that are proportional to each other would line up the rows of every class.
-    if shares.max() > max(SYNTHETIC, 3 * shares.min()):
+    if shares.max() > max(SYNTHETIC, 3 * shares[sizes > NEIGHBOURS].min()):
         label = int(classes[shares.argmax()])
         raise PACBayesError(
             f"{shares.max():.0%} of the rows of the class {names[label] if names else label!r} lie "
@@ -71,14 +73,18 @@ def _share_between(rows: np.ndarray) -> float:
     if len(rows) <= NEIGHBOURS:
         return 0.0
     rows = rows - rows.mean(axis=0)
-    scale, squares, found = rows.std(axis=0) + 1e-30, (rows**2).sum(axis=1), 0
+    scaled, found = rows / (rows.std(axis=0) + 1e-30), 0
+    # SMOTE may have sought its neighbours before the columns were scaled, or after.
+    metrics = [(points, (points**2).sum(axis=1) / 2) for points in (rows, scaled)]
     probes = np.random.RandomState(0).permutation(spaced(len(rows), PROBES))
-    for done, row in enumerate(rows[probes], start=1):
-        nearest = np.argpartition(squares - 2 * rows @ row, NEIGHBOURS)[: NEIGHBOURS + 1]
-        steps = (rows[nearest] - row) / scale
+    for done, at in enumerate(probes, start=1):
+        nearest = [(half - x @ x[at]).argpartition(NEIGHBOURS)[:NEIGHBOURS] for x, half in metrics]
+        steps = scaled[np.union1d(*nearest)] - scaled[at]
         steps = steps[np.count_nonzero(steps, axis=1) >= 3]
         lengths = np.linalg.norm(steps, axis=1)
-        opposite = steps @ steps.T < (1e-7 - 1) * np.outer(lengths, lengths)
+        # Rounding bends a line. With more columns, chance comes near one less often.
+        bend = np.where(np.count_nonzero(steps, axis=1) > 4, 1e-5, 1e-7)
+        opposite = steps @ steps.T < (bend - 1) * np.outer(lengths, lengths)
         found += (opposite & (lengths > 1.01 * lengths[:, None])).any()
         if done >= 30 and found < done * SYNTHETIC / 3:
             break

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from pandas.util import hash_array
 
 from pacbayes.certificate.digests import bytes_digest
@@ -36,7 +37,8 @@ class Values:
         self._readings: dict[int, tuple[str, Notation]] = {}
         for at, column in enumerate(self.head.columns):
             self.kinds[at] = "text"
-            if not column.vector_length():
+            wordy = pa.types.is_string(column.values.type) and not column.matches(r"\d").any()
+            if not wordy and not column.vector_length():
                 self._find_kind(at, column)
 
     def _find_kind(self, at: int, column: Column) -> None:
