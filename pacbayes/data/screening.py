@@ -86,6 +86,6 @@ def _share_between(rows: np.ndarray) -> float:
         bend = np.where(np.count_nonzero(steps, axis=1) > 4, 1e-5, 1e-7)
         opposite = steps @ steps.T < (bend - 1) * np.outer(lengths, lengths)
         found += (opposite & (lengths > 1.01 * lengths[:, None])).any()
-        if done >= 30 and found < done * SYNTHETIC / 3:
+        if done >= 20 and found < done * SYNTHETIC / 3:
             break
     return found / done

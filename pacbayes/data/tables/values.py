@@ -5,6 +5,7 @@ It shapes no input: the encoder reads the columns again, going by the prior rows
 
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,13 @@ from pacbayes.certificate.digests import bytes_digest
 from pacbayes.data.tables.cells import lacks_quantity, value_key
 from pacbayes.data.tables.fitting import shared_unit
 from pacbayes.data.tables.quantities import NOTATIONS, Notation, Quantities
-from pacbayes.data.tables.table import Column, Table
+from pacbayes.data.tables.table import LARGEST, Column, Table
 
 HEAD = 1000
 """How many rows tell what a column holds."""
+
+_PLAIN = "", "."
+"""No unit, and a decimal point."""
 
 _ROW_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|number|no|index)\.?$|^unnamed)|[a-z]I[dD]$")
 
@@ -42,6 +46,15 @@ class Values:
                 self._find_kind(at, column)
 
     def _find_kind(self, at: int, column: Column) -> None:
+        if self.table.delimiter != ";" and self.declared["decimal"] != ",":
+            numbers = _plain_numbers(column)
+            if numbers is not None:
+                self.kinds[at], self.head_numbers[at], self._readings[at] = (
+                    "number",
+                    numbers,
+                    _PLAIN,
+                )
+                return
         for kind, has_unit in (("number", False), ("date", False), ("number", True)):
             unit = shared_unit(column.counts()) if has_unit else ""
             found = Quantities.of(column, kind, unit=unit, first_year=self.declared["first_year"])
@@ -62,6 +75,8 @@ class Values:
 
     def numbers(self, at: int, column: Column) -> np.ndarray:
         """Those of some rows of a column of numbers or dates, with NaN for other cells."""
+        if self._readings[at] == _PLAIN and (numbers := _plain_numbers(column)) is not None:
+            return numbers
         (unit, notation), year = self._readings[at], self.declared["first_year"]
         return Quantities.of(column, self.kinds[at], unit=unit, first_year=year).values(notation)
 
@@ -120,6 +135,15 @@ class Values:
             hashes = _hashes(distinct, numbers, np.float64)[column.codes]
             keys[tied] = hash_array(keys[tied] + hashes)
         return keys.view(np.int64)
+
+
+def _plain_numbers(column: Column) -> np.ndarray | None:
+    """Arrow's own reading, which is far quicker, if it reads every cell as a number."""
+    if pa.types.is_string(column.values.type):
+        with suppress(pa.ArrowInvalid):
+            numbers = np.asarray(column.values.cast("float64")) + 0.0  # No negative zero.
+            return numbers[column.codes] if (abs(numbers) <= LARGEST).all() else None
+    return None
 
 
 def _hashes(column: Column, numbers: np.ndarray | None, precision: type) -> np.ndarray:
