@@ -182,7 +182,10 @@ class PACBayesClassifier(ClassifierMixin, _TableEstimator):
         if answers.dtype == bool:
             return np.fromiter((self._values[row].tolist() for row in answers), object)
         labels = self._values[answers]
-        return np.where(answers < 0, None, labels.astype(object)) if (answers < 0).any() else labels
+        if (answers < 0).any():
+            labels = labels.astype(object)
+            labels[answers < 0] = None
+        return labels
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Calibrated estimates for ``X``, in the order of ``classes_``. No claim covers them."""

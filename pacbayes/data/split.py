@@ -89,7 +89,11 @@ class Split(SealedSplit):
             )
 
     def _check_not_synthetic(self) -> None:
-        parts = [self.prior_rows, self.scored_rows, *([self.test] if self._carved else [])]
+        parts = [
+            self.prior_rows,
+            self.scored_rows,
+            *([self.test] if self.test and self._carved else []),
+        ]
         if self.scored_rows.inputs[:1].ndim == 2:
             numbers = np.concatenate([_some_columns(rows, slice(None)) for rows in parts])
             labels = np.concatenate([rows.labels.numpy() for rows in parts])
@@ -99,6 +103,7 @@ class Split(SealedSplit):
         """Adjacent copies, and a named subject's adjacent rows, are explained and count once."""
         order, scored = self.positions.argsort(), self.scored
         units = scored.keys if scored.groups is None else scored.groups
+        assert units is not None
         rows = order[np.sort(np.unique(units[order], return_index=True)[1])]
         rows = rows[spaced(len(rows), MAX_ROWS)]
         numbers, labels = _some_columns(self.scored_rows, rows), scored.labels[rows]
@@ -147,8 +152,8 @@ def as_task(
 ) -> Task:
     """The arguments are those of ``fit``. A reader's ``Task`` passes through."""
     if isinstance(train, Task):
-        given = (test, unlabelled, groups, seed, duplicates, time, subgroups)
-        if any(each is not None and each is not False for each in given):
+        others = (test, unlabelled, groups, seed, duplicates, time, subgroups)
+        if any(each is not None and each is not False for each in others):
             raise PACBayesError("A Task holds its own held-out rows and split. Pass no others.")
         return train
     if seed == "labels" and groups is None:

@@ -10,7 +10,9 @@ from torch import nn
 
 import pacbayes as pb
 from pacbayes.data.split import Split, as_task
-from pacbayes.data.tables.load import load_frame
+from pacbayes.data.tables.files import read_frame
+from pacbayes.data.tables.load import load_frame, table_task
+from pacbayes.data.tables.structure import TextOptions
 from pacbayes.data.tasks import load_task
 from pacbayes.support.errors import PACBayesError
 from tests.support import QUICK, quick_fit
@@ -68,6 +70,12 @@ def test_a_copy_may_be_spelt_otherwise(tmp_path):
     (path := tmp_path / "a.csv").write_text(f"x,town,y\n{''.join(rows)}3.50, BERN,1\n3.5,Sion,1\n")
     assert from_file(path).train.first_copies().tolist() == [True] * 20 + [False, True]
     assert from_file(path, test_path=str(path)).test.first_copies().sum() == 21
+
+
+def test_texts_repeat_whatever_the_other_columns_hold():
+    frame = plain(20).assign(text=[f"message {row % 15} of the day" for row in range(20)])
+    task = table_task(read_frame(frame), "y", TextOptions(text="text"), regression=False)
+    assert task.train.first_copies().tolist() == [True] * 15 + [False] * 5
 
 
 def test_repeats_are_announced_unless_they_are_declared(caplog):

@@ -96,6 +96,7 @@ def with_structure(
     train = _structured(task.train, values, description, unnamed=options.group is None)
     if (time := description.get("time")) is None:
         return replace(task, train=train)
+    name: Callable[[float], str]
     if time is True:
         times, name = table.numbers.astype(np.float64), "row {:.0f}".format
     else:

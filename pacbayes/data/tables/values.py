@@ -149,7 +149,7 @@ def _plain_numbers(column: Column) -> np.ndarray | None:
 def _hashes(column: Column, numbers: np.ndarray | None, precision: type) -> np.ndarray:
     """Of each row's number if it has one, and else of its text."""
     if length := column.vector_length():
-        vectors = column.vectors(length).astype(precision)
+        vectors: np.ndarray = column.vectors(length).astype(precision)
         return hash_array(np.array([vector.tobytes() for vector in vectors], object))
     numbers = np.full(len(column), np.nan) if numbers is None else numbers
     hashes = hash_array(numbers.astype(precision))
