@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from pacbayes.certificate import Certificate, verify
 from pacbayes.certificate.digests import bytes_digest
@@ -45,9 +46,11 @@ class Service:
         self._inputs = read_json(folder / INPUTS_FILE)
         path, advice = Path(onnx or folder / ONNX_FILE), f"Run pacbayes export {folder} --onnx."
         try:
-            from onnxruntime import InferenceSession
+            from onnxruntime import InferenceSession, SessionOptions
 
-            self._session = InferenceSession(read_file(path), providers=["CPUExecutionProvider"])
+            options = SessionOptions()  # Or idle threads would spin while the next row is encoded.
+            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+            self._session = InferenceSession(read_file(path), options, ["CPUExecutionProvider"])
         except ImportError as error:
             raise PACBayesError("Serving needs onnxruntime. Install it with pip.") from error
         except Exception as error:  # onnxruntime's own share no narrower base.
@@ -90,8 +93,8 @@ class Service:
     def _encoded(self, rows: Any) -> np.ndarray:
         description, kind = self._inputs, self._inputs["kind"]
         if isinstance(rows, Mapping) and not all(map(np.ndim, rows.values())):
-            rows = [rows]
-        if isinstance(rows, list) and all(isinstance(row, Mapping) for row in rows):
+            rows = _one_row(rows)
+        elif isinstance(rows, list) and all(isinstance(row, Mapping) for row in rows):
             rows = pd.DataFrame(rows)
         if kind not in ("table", "text"):
             return _as_exported(rows, description)
@@ -108,10 +111,19 @@ def run_digest(folder: Path) -> str:
     return bytes_digest(read_file(folder / CERTIFICATE_FILE) + read_file(folder / INPUTS_FILE))
 
 
+def _one_row(cells: Mapping[Any, Any]) -> Any:
+    """In Arrow if it can be, since making a DataFrame takes as long as all the rest."""
+    try:
+        return pa.table({str(k): pa.array([v], from_pandas=True) for k, v in cells.items()})
+    except (pa.ArrowException, OverflowError):
+        return pd.DataFrame([cells])
+
+
 def _as_exported(rows: Any, description: Mapping[str, Any]) -> np.ndarray:
     shape, dtype = tuple(description["shape"]), np.dtype(description["dtype"])
     if (names := description.get("frame_columns")) and is_frame(rows):
-        rows = pd.DataFrame(rows, columns=rows.columns).rename(columns=str).reindex(columns=names)
+        frame = rows.to_pandas() if hasattr(rows, "to_pandas") else rows
+        rows = frame.rename(columns=str).reindex(columns=names)
     array, pixels = np.asarray(rows), description["kind"] == "image"
     fits = array.shape[1:] == shape and array.size and np.can_cast(array.dtype, dtype, "same_kind")
     if not (
