@@ -111,7 +111,6 @@ def _parser() -> argparse.ArgumentParser:
     depth = verify.add_mutually_exclusive_group().add_argument
     depth("--recount", action="store_true", help="count the errors again")
     depth("--record-only", action="store_true", help="check certificate.json, with no weights")
-    verify.add_argument("--loss", metavar="MODULE.NAME", help="a custom risk's code, for --recount")
     verify.add_argument("--accelerator", default="cpu", help="the device for --recount")
 
     predict = on_run("predict", "label new inputs, as CSV")
@@ -128,6 +127,8 @@ def _parser() -> argparse.ArgumentParser:
         add_flag("--encoding", help="a table's codec, if it is not Unicode: cp1251, say")
         add_flag("--decimal", choices=("point", "comma"), help="default: as in training")
         add_flag("--day-first", choices=("true", "false"), help="default: as in training")
+    for command in (verify, check):
+        command.add_argument("--loss", metavar="MODULE.NAME", help="a custom risk's code")
     for command in (plan, verify, check):
         command.add_argument("--json", action="store_true", default=False, help="print one object")
 

@@ -68,7 +68,7 @@ def certify(options: Namespace) -> None:
         statement=values.get("prior.statement"),
     )
     result.save(options.output)
-    print(summary(result.certificate, {}, result.inputs, options.output))
+    print(summary(result.certificate, result.metrics, result.inputs, options.output))
 
 
 def verify(options: Namespace) -> int:
@@ -103,7 +103,7 @@ def verify(options: Namespace) -> int:
         )
     lines = [("" if c.contradicted else opening) + "\n".join(statement(c))]
     if target is not None and not c.contradicted:
-        status = ABOVE_TARGET * (c.deployed.bound > target)
+        status = 0 if c.meets(target) else ABOVE_TARGET
         side = "ABOVE" if status else "within"
         lines.append(f"Its bound, {certified(c.deployed.bound, c.risk)}, is {side} the target.")
     lines += [f"\n{every_claim(c)}\n"] * options.all
@@ -145,8 +145,8 @@ def check(options: Namespace) -> int:
     from pacbayes.runs import checking
 
     _refuse_sweep(options.run)
-    written = _how_written(options)
-    found = checking.check(options.run, options.input, make_network=options.factory, **written)
+    code = {"make_network": options.factory, "loss": options.loss}
+    found = checking.check(options.run, options.input, **code, **_how_written(options))
     status = CONTRADICTED if found.contradicted else MOVED * found.moved
     return _answer(options, status, asdict(found), str(found))
 

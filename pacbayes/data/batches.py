@@ -11,7 +11,6 @@ from zipfile import is_zipfile
 import numpy as np
 import torch
 
-from pacbayes.certifier.rows import Inputs
 from pacbayes.data.arrays import read_npz
 from pacbayes.data.inputs import encode_inputs, read_inputs
 from pacbayes.data.labels import encode_groups
@@ -28,31 +27,63 @@ from pacbayes.support.errors import PACBayesError
 
 @dataclass(frozen=True)
 class Batch:
-    """Encoded inputs, and tables of one column each: under "label", "group" and other names.
+    """New rows, read as far as a run's description says how.
 
-    ``extra`` names the columns that training did not have.
+    Attributes:
+        inputs: encoded or, for a model that the run does not hold, as they were given.
+        table: the rows' cells, if they came as a table.
+        given: the values under "label" and "group" that came beside the rows.
+        notation: how a file is written, if not as in training.
     """
 
-    inputs: Inputs
-    roles: Mapping[str, Table]
-    named: Mapping[str, Table]
-    extra: Sequence[str]
+    inputs: Any
+    table: Table | None
+    given: Mapping[str, np.ndarray]
+    description: Mapping[str, Any]
     notation: Mapping[str, Any]
 
+    @property
+    def places(self) -> dict[str, int]:
+        """Where the table has the training rows' columns."""
+        names = self.description.get("columns") or self.description.get("frame_columns", ())
+        return self.table.positions(names) if self.table else {}
+
+    def column(self, name: str | None) -> Table | None:
+        """One column as a table, if the batch has it."""
+        if self.table is None or (at := self.places.get(name or "")) is None:
+            return None
+        return replace(self.table, columns=[self.table.columns[at]], names=[self.table.names[at]])
+
+    def role(self, role: str) -> Table | None:
+        """The labels or the subjects, unless there are none."""
+        table = self.column(self.description.get(role))
+        if (values := self.given.get(role)) is not None:
+            classes = self.description.get("classes", ()) if role == "label" else ()
+            if values.dtype.kind in "iu" and not all(map(str.isdecimal, classes)):
+                values = np.array(names_of(values.ravel(), classes))
+            table = replace(read_frame(values), source="the batch")
+            if len(table.names) > 1:
+                raise PACBayesError(f"Give one {role} a row, not an array of shape {values.shape}.")
+            table = replace(table, names=[role])
+        return None if table is None or table.columns[0].map(is_missing).all() else table
+
     def groups(self) -> np.ndarray | None:
-        if (table := self.roles.get("group")) is None:
+        if (table := self.role("group")) is None:
             return None
         return encode_groups(table.columns[0], place=partial(table.place, column=0), unnamed=True)
 
-    def labels(self, classes: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    def labels(self, classes: Sequence[str]) -> tuple[np.ndarray, np.ndarray] | None:
         """The positions of the rows that have a label, and those: numbers, if no ``classes``."""
-        whole = self.roles["label"]
+        if (whole := self.role("label")) is None:
+            return None
         table, _ = labelled_rows(whole, 0, classes, regression=not classes)
         rows = np.flatnonzero(np.isin(whole.numbers, table.numbers))
         if classes:
             return rows, class_labels(table, 0, classes)
-        check = NotationCheck(table, self.notation.get("delimiter"))
-        return rows, number_labels(table, 0, {"decimal": ".", **self.notation}, check)
+        notation = {"decimal": ".", **self.description.get("label_notation", {}), **self.notation}
+        delimiter = self.description.get("dialect", {}).get("delimiter")
+        check = NotationCheck(table, delimiter, self.notation)
+        return rows, number_labels(table, 0, notation, check)
 
 
 def read_batch(
@@ -65,43 +96,30 @@ def read_batch(
     **notation: Any,
 ) -> Batch:
     """``rows`` is a path, or what ``predict`` takes. ``given`` has values by role, or None."""
-    tabular, table, vectors = description["kind"] in ("table", "text"), None, {}
+    tabular, held = "columns" in description, description["kind"] != "answers"
+    table, beside = None, {}
     notation = {k: v for k, v in TableOptions(**notation).notation.items() if v is not None}
     if not isinstance(rows, str | os.PathLike):
         if is_frame(rows) and (tabular or "frame_columns" in description):
             table = frame_like(rows, description) if tabular else read_frame(rows)
-        inputs = encode_inputs(rows, description)
+        inputs = encode_inputs(rows, description) if held else rows
     elif tabular:
         table = read_like(Path(rows), description, sheet=sheet, encoding=encoding, prefix="--")
-        inputs = torch.from_numpy(encode(table, description, notation=notation))
+        inputs = torch.from_numpy(encode(table, description, notation=notation)) if held else table
     else:
         inputs, names = read_inputs(rows, description)
-        vectors = _stored_beside(Path(rows).expanduser(), names)
-
-    named, extra = {}, []
-    if table is not None:
-        places = table.positions(description.get("columns") or description["frame_columns"])
-        extra = [name for at, name in enumerate(table.names) if at not in places.values()]
-        for name, at in places.items():
-            named[name] = replace(table, columns=[table.columns[at]], names=[table.names[at]])
-    roles = {role: named[description[role]] for role in given if description.get(role) in named}
-    classes = description.get("classes", ())
-    for role, values in (vectors | {k: v for k, v in given.items() if v is not None}).items():
-        values = np.asarray(values)
-        if role == "label" and values.dtype.kind in "iu" and not all(map(str.isdecimal, classes)):
-            values = np.array(names_of(values.ravel(), classes))
-        roles[role] = replace(read_frame(values), names=[role], source="the batch")
-        if values.size != len(inputs):
-            raise PACBayesError(f"There are {len(inputs):,} rows, but {values.size:,} {role}s.")
-    roles = {role: t for role, t in roles.items() if not t.columns[0].map(is_missing).all()}
-    stored = {**description.get("dialect", {}), **description.get("label_notation", {})}
-    return Batch(inputs, roles, named, extra, stored | notation)
+        beside = _stored_beside(Path(rows).expanduser(), names)
+    beside |= {role: np.asarray(values) for role, values in given.items() if values is not None}
+    for role, values in beside.items():
+        if len(values) != len(inputs):
+            raise PACBayesError(f"There are {len(inputs):,} rows, but {len(values):,} {role}s.")
+    return Batch(inputs, table, beside, description, notation)
 
 
 def _stored_beside(path: Path, names: list[str]) -> dict[str, Any]:
     """The labels and subjects of an npz file, or of images laid out as class/subject/image."""
     if path.is_dir():
         labels, groups = zip(*([*n.split("/")[:-1], "", ""][:2] for n in names), strict=True)
-        return {"label": labels, "group": groups}
+        return {"label": np.array(labels), "group": np.array(groups)}
     arrays = read_npz(path, (), optional=("y", "groups")) if is_zipfile(path) else {}
     return {"label" if name == "y" else "group": values for name, values in arrays.items()}

@@ -1,11 +1,11 @@
 """Whether a run's claim still holds on a batch of new rows, and whether their inputs have moved."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from pacbayes.bounds.checks import format_up
 from pacbayes.certificate import Certificate
@@ -13,20 +13,32 @@ from pacbayes.certificate.claims import CLAIMS, CONTRADICTION_LEVEL, SIDE_CLAIMS
 from pacbayes.certificate.evidence import Findings, Scored, lower_limit, mean_loss
 from pacbayes.certificate.record import Part
 from pacbayes.certificate.split import Sample
-from pacbayes.certifier.networks import Factory
 from pacbayes.certifier.rows import check_like, keys_of
+from pacbayes.data.answers import file_outputs, model_outputs
 from pacbayes.data.batches import Batch, read_batch
 from pacbayes.data.inputs import batch_doubts
 from pacbayes.data.labels import subgroup_names
+from pacbayes.data.tables.files import read_frame
+from pacbayes.runs.external import compared_columns, fingerprints, is_tabular
 from pacbayes.runs.folder import read_config
-from pacbayes.runs.result import load
-from pacbayes.runs.shift import LEAST_SHIFT, Shift, independent_rows, shifts, watched
+from pacbayes.runs.result import Result, load
+from pacbayes.runs.shift import (
+    LEAST_SHIFT,
+    Series,
+    Shift,
+    independent_rows,
+    input_series,
+    output_series,
+    shifts,
+)
 from pacbayes.support.errors import PACBayesError, listing
 from pacbayes.wording.sentences import class_names, refutations, units
 
 FEWEST_UNITS = 30
 LARGEST_UNSEEN_SHIFT = 0.8
 """A batch in which a larger shift could go unseen is too small to pass."""
+
+Scores = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -83,7 +95,8 @@ def check(
     labels: Any = None,
     *,
     groups: Any = None,
-    make_network: Factory | str | None = None,
+    make_network: Any = None,
+    loss: Any = None,
     **written: Any,
 ) -> Check:
     """Test a run's claim on new rows, if they have labels, and see whether their inputs have moved.
@@ -96,24 +109,25 @@ def check(
             the images' folders.
         groups: each row's subject, likewise, if the run has groups.
         make_network: as for ``load``.
+        loss: likewise.
         **written: a file's ``sheet``, ``encoding``, ``decimal`` or ``day_first``.
 
     Raises:
         PACBayesError: if the batch cannot be read, or shows nothing and is too small to pass.
     """
-    result = load(run, make_network)
-    c, description, predictors = result.certificate, result.inputs, result.predictors()
+    result = load(run, make_network, loss=loss)
+    c, description = result.certificate, result.inputs
     batch = read_batch(rows, description, {"label": labels, "group": groups}, **written)
-    check_like(batch.inputs, predictors.prior.example, "new")
-    features, names = predictors.features(batch.inputs), {"prior", c.deployed.predictor}
-    scores = {name: predictors.scores(name, features).numpy() for name in names}
+    series, keys, scores = (_run_network if c.deployed.file else _ask_model)(result, batch)
     subjects = batch.groups() if c.unit == "group" else None
-    sample = Sample(None, np.zeros(len(features)), subjects, keys=keys_of(batch.inputs))
-    notes = [f"Ignored the column(s) {listing(batch.extra)}."] if batch.extra else []
+    sample, notes = Sample(None, np.zeros(len(keys)), subjects, keys=keys), []
+    names = enumerate(batch.table.names if batch.table else ())
+    if extra := [name for at, name in names if at not in batch.places.values()]:
+        notes.append(f"Ignored the column(s) {listing(extra)}.")
 
     found, unseen, stored = [], 1.0, result.metrics.get("shares")
     if stored:
-        found = shifts(stored, watched(c, description, batch.inputs, scores["prior"]), sample)
+        found = shifts(stored, series + output_series(scores["prior"], c), sample)
         unseen = LEAST_SHIFT + max(shift.share - shift.at_least for shift in found)
     furthest = {s.name: s for s in sorted(found, key=lambda s: s.at_least)}
     moved = [s for s in furthest.values() if s.at_least > LEAST_SHIFT]
@@ -130,8 +144,7 @@ def check(
         notes.append(f"The inputs were not checked in full: {cause} to compare.")
 
     tests, enough = [], unseen <= LARGEST_UNSEEN_SHIFT
-    if "label" in batch.roles:
-        scored = _scored(Path(run).expanduser(), c, description, batch, Scored(sample, scores))
+    if scored := _labelled(Path(run).expanduser(), result, batch, sample, scores):
         tests, untested, enough = _tests(c, scored)
         notes += [f"Too few {units(c)} to test {listing(untested)}."] * bool(untested)
         if (count := len(independent_rows(scored.sample))) < FEWEST_UNITS:
@@ -150,28 +163,61 @@ def check(
     return Check(contradicted, bool(moved or doubts), tuple(tests), tuple(moved), tuple(notes))
 
 
-def _scored(
-    folder: Path, c: Certificate, description: Mapping[str, Any], batch: Batch, whole: Scored
-) -> Scored:
+def _run_network(result: Result, batch: Batch) -> tuple[Series, np.ndarray, Scores]:
+    """The inputs to watch, keys that show repeats, and outputs before any threshold."""
+    predictors, names = result.predictors(), {"prior", result.certificate.deployed.predictor}
+    check_like(batch.inputs, predictors.prior.example, "new")
+    features = predictors.features(batch.inputs)
+    scores = {name: predictors.scores(name, features).numpy() for name in names}
+    return input_series(batch.inputs, result.inputs), keys_of(batch.inputs), scores
+
+
+def _ask_model(result: Any, batch: Batch) -> tuple[Series, np.ndarray, Scores]:
+    """The same for a model that the run does not hold."""
+    c, description, rows = result.certificate, result.inputs, batch.inputs
+    if "answers" in description and batch.table:
+        outputs = file_outputs(batch.table, description["answers"], c.risk, c.classes, description)
+    elif result.model is None or rows is batch.table:
+        raise PACBayesError(
+            "This run does not hold its model. Give the columns of answers that it was certified "
+            "from or, in Python, rows for the model and make_network=model."
+        )
+    else:
+        outputs = model_outputs(result.model, rows, c.risk, c.classes)
+    if batch.table or is_tabular(rows):
+        return *compared_columns(batch.table or read_frame(rows), description), {"prior": outputs}
+    return [], fingerprints(rows)[:, 0], {"prior": outputs}
+
+
+def _labelled(
+    folder: Path, result: Result, batch: Batch, sample: Sample, scores: Scores
+) -> Scored | None:
     """The rows that have a label, under each reading of their repeats."""
-    if c.unit == "group" and whole.sample.groups is None:
-        column = description.get("group", "groups")
-        raise PACBayesError(f"The claim counts subjects, and the batch lacks {column!r}. Add it.")
-    outputs = whole.outputs[c.deployed.predictor]
-    classes = class_names(c, description) or list(map(str, range(outputs.shape[1])))
-    numbers = {} if c.risk.regression else {name: at for at, name in enumerate(classes)}
+    c, outputs = result.certificate, scores[result.certificate.deployed.predictor]
+    classes = class_names(c, result.inputs) or range(outputs.shape[1] * c.risk.classifies)
+    numbers = {str(name): at for at, name in enumerate(classes)}
     merge = (read_config(folder) or {}).get("data", {}).get("merge") or {}
     numbers |= {str(old): numbers[str(new)] for new, members in merge.items() for old in members}
-    rows, labels = batch.labels(list(numbers))
-    labels = np.array(list(numbers.values()))[labels] if numbers else labels
-    subgroups = {}
+    if c.risk.any_shape and not classes and "label" in batch.given:
+        rows, labels = np.arange(len(sample)), batch.given["label"]
+    elif found := batch.labels(list(numbers)):
+        rows, labels = found[0], np.array([*numbers.values()])[found[1]] if numbers else found[1]
+    else:
+        return None
+    if c.unit == "group" and sample.groups is None:
+        column = result.inputs.get("group", "groups")
+        raise PACBayesError(f"The claim counts subjects, and the batch lacks {column!r}. Add it.")
+    outputs, subgroups = outputs[rows], {}
+    if c.risk.any_shape:
+        tensors = map(torch.from_numpy, (outputs, labels))
+        outputs = result.posterior.prior.risk.kept(*tensors).numpy()
     for name, known in c.subgroups.items():
         training = Sample(None, labels, subgroups={name: np.array(known)})
-        table = batch.named.get(name)
+        table = batch.column(name)
         cells = subgroup_names(table.columns[0], name, training) if table else None
         subgroups[name] = np.full(len(rows), None) if cells is None else cells[rows]
-    sample = replace(whole.sample.take(rows), labels=labels, subgroups=subgroups)
-    return Scored(sample.with_readings(c.split.duplicates), {c.deployed.predictor: outputs[rows]})
+    sample = replace(sample.take(rows), labels=labels, subgroups=subgroups)
+    return Scored(sample.with_readings(c.split.duplicates), {c.deployed.predictor: outputs})
 
 
 def _tests(c: Certificate, scored: Scored) -> tuple[list[Tested], list[str], bool]:

@@ -4,7 +4,7 @@ Nothing here imports torch.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +22,11 @@ from pacbayes.data.screening import MAX_COLUMNS, MAX_ROWS, is_ordered, spaced
 from pacbayes.data.tables.files import read_frame, read_table
 from pacbayes.data.tables.load import table_task
 from pacbayes.data.tables.structure import TableOptions
-from pacbayes.data.tables.table import is_frame
+from pacbayes.data.tables.table import Table, is_frame
+from pacbayes.data.tables.values import Values
 from pacbayes.risks import Risk
-from pacbayes.support.errors import PACBayesError
+from pacbayes.runs.shift import Series, output_series, shares_of
+from pacbayes.support.errors import PACBayesError, listing
 from pacbayes.support.files import check_absent, json_text, read_json, write_file
 from pacbayes.support.settings import checked_arguments
 from pacbayes.wording.summary import summary
@@ -44,14 +46,16 @@ class ExternalResult:
         certificate: its certificate.
         inputs: a description of the rows and classes, as in ``inputs.json``.
         model: the model, which is not saved. Give it to ``pb.load`` again.
+        metrics: measurements, as in ``metrics.json``. They are not guarantees.
     """
 
     certificate: Certificate
     inputs: Mapping[str, Any]
     model: Any = None
+    metrics: Mapping[str, Any] = field(default_factory=dict)
 
     def __repr__(self) -> str:
-        return summary(self.certificate, {}, self.inputs)
+        return summary(self.certificate, self.metrics, self.inputs)
 
     def outputs(self, inputs: Any) -> np.ndarray:
         """The model's outputs for ``inputs``, with the certified decision applied to them."""
@@ -76,7 +80,8 @@ class ExternalResult:
     def save(self, folder: str | Path) -> None:
         """Write the run's ``folder``. Nothing in it is overwritten."""
         folder, inputs = Path(folder).expanduser(), json_text(self.inputs).encode()
-        check_absent(folder, (CERTIFICATE_FILE, INPUTS_FILE))
+        check_absent(folder, (CERTIFICATE_FILE, INPUTS_FILE, "metrics.json"))
+        write_file(folder / "metrics.json", json_text(self.metrics))
         write_file(folder / INPUTS_FILE, inputs)
         files = {INPUTS_FILE: bytes_digest(inputs)}
         write_file(folder / CERTIFICATE_FILE, replace(self.certificate, files=files).to_json())
@@ -106,9 +111,10 @@ def certify_file(
     if not inputs - set(described.get("subgroups", ())) and task.duplicates == "both":
         task = replace(task, duplicates="natural", caveats=(*task.caveats, NO_INPUTS))
     outputs = file_outputs(task.train.inputs, answers, risk, task.classes, described)
+    series = compared_columns(task.train.inputs, described)[0]
     task = replace(task, train=replace(task.train, inputs=outputs))
     described |= {"file": table.source, "answers": dict(answers), "data": dict(data)}
-    return _certified(task, risk, settings, None, **options)
+    return _certified(task, series, risk, settings, None, **options)
 
 
 def certify_model(
@@ -127,16 +133,16 @@ def certify_model(
 ) -> ExternalResult:
     """The arguments are those of ``certify_fixed``."""
     data = {"group": groups, "time": time, "subgroups": subgroups, "duplicates": duplicates}
-    task = _model_task(model, rows, risk, data)
+    task, series = _model_task(model, rows, risk, data)
     risk = risk.for_labels(continuous=not task.classes)
     if test_set is not None:
         named = groups if isinstance(groups, str | bool) else task.description.get("group", False)
         data = {"group": named if test_groups is None else test_groups, "time": False}
-        test = _model_task(model, test_set, risk, data | {"classes": task.classes or None})
+        test, _ = _model_task(model, test_set, risk, data | {"classes": task.classes or None})
         if (test.train.groups is None) != (task.train.groups is None):
             raise PACBayesError("Give groups for both the rows and the test rows, or for neither.")
         task = replace(task, test=test.train)
-    return _certified(task, risk, settings, model, **options)
+    return _certified(task, series, risk, settings, model, **options)
 
 
 def recount_external(
@@ -161,8 +167,8 @@ def recount_external(
         again = certify_model(
             model, rows, *more, c.risk, settings, seed=c.split.seed, **data
         ).certificate
-    for field in ("classes", "split", "thresholds", "subgroups", "claims", "deployed"):
-        found.compare(field, getattr(c, field), getattr(again, field), "recounting")
+    for name in ("classes", "split", "thresholds", "subgroups", "claims", "deployed"):
+        found.compare(name, getattr(c, name), getattr(again, name), "recounting")
     found.compare(
         "digests",
         replace(c.digests, encoder=None),
@@ -184,13 +190,12 @@ def _task(table: Any, label: str, risk: Risk, data: Mapping[str, Any]) -> Task:
     return replace(task, duplicates=reading_of_repeats(data.get("duplicates")))
 
 
-def _model_task(model: Any, rows: Any, risk: Risk, data: dict[str, Any]) -> Task:
+def _model_task(model: Any, rows: Any, risk: Risk, data: dict[str, Any]) -> tuple[Task, Series]:
     """A table is looked at as in training. Other inputs are only compared, to find repeats."""
     if not (isinstance(rows, tuple) and len(rows) == 2):
         raise PACBayesError("Give the rows of a model that is no nn.Module as (inputs, labels).")
     inputs, labels = rows
-    tabular = is_frame(inputs) or (isinstance(inputs, np.ndarray) and inputs.ndim == 2)
-    frame = inputs if tabular else _fingerprints(inputs)
+    frame = inputs if (tabular := is_tabular(inputs)) else fingerprints(inputs)
     subgroups = data.get("subgroups")
     vectors = {k: v for k in ("group", "time") if np.ndim(v := data.get(k))}
     vectors |= subgroups if isinstance(subgroups, Mapping) else {}
@@ -207,10 +212,31 @@ def _model_task(model: Any, rows: Any, risk: Risk, data: dict[str, Any]) -> Task
     outputs = model_outputs(model, inputs, risk, task.classes)
     if len(outputs) != len(table):
         raise PACBayesError(f"The model gave {len(outputs)} answers for {len(table)} rows.")
-    return replace(task, train=replace(task.train, inputs=outputs[kept]))
+    series = compared_columns(task.train.inputs, task.description)[0] if tabular else []
+    return replace(task, train=replace(task.train, inputs=outputs[kept])), series
 
 
-def _fingerprints(inputs: Sequence[Any]) -> np.ndarray:
+def compared_columns(table: Table, description: Mapping[str, Any]) -> tuple[Series, np.ndarray]:
+    """The inputs' numbers, with NaN for text, and keys that are equal where rows repeat."""
+    others = [description.get(role) for role in ("label", "group", "time")]
+    others += description.get("not_compared", ())
+    values, series = Values(table, TableOptions().notation), []
+    names = [name for name in description["columns"] if name not in others]
+    places = table.positions(names)
+    if absent := [name for name in names if name not in places]:
+        raise PACBayesError(f"{table.source} lacks the column(s) {listing(absent)}. Add them.")
+    for name in names:
+        text = values.kinds[at := places[name]] == "text"
+        numbers = np.full(len(table), np.nan) if text else values.numbers(at, table.columns[at])
+        series.append((f"column {name!r}", numbers))
+    return series, values.keys(places.values())
+
+
+def is_tabular(inputs: Any) -> bool:
+    return is_frame(inputs) or (isinstance(inputs, np.ndarray) and inputs.ndim == 2)
+
+
+def fingerprints(inputs: Sequence[Any]) -> np.ndarray:
     from joblib import hash as content_hash
 
     rows = inputs.tolist() if np.ndim(inputs) == 1 and hasattr(inputs, "tolist") else inputs
@@ -219,6 +245,7 @@ def _fingerprints(inputs: Sequence[Any]) -> np.ndarray:
 
 def _certified(
     task: Task,
+    series: Series,
     risk: Risk,
     settings: CertificateSettings,
     model: Any,
@@ -236,4 +263,10 @@ def _certified(
         ordered = is_ordered(numbers, labels)
     task = replace(task, description=inputs, seed=seed)
     certificate = certify_answers(task, risk, settings, statement=statement, ordered=ordered)
-    return ExternalResult(certificate, inputs, model)
+    series = series + output_series(rows.inputs, certificate)
+    metrics: dict[str, Any] = {"shares": shares_of(series, rows)}
+    if decision := certificate.risk.decision:
+        curves = decision.trade_off(rows.inputs, rows.labels, certificate.thresholds)
+        measured = {name: points[len(points) // 2] for name, points in curves.items()}
+        metrics |= {"trade_off": curves, "deployed": {"rows": "bound", **measured}}
+    return ExternalResult(certificate, inputs, model, metrics)

@@ -21,7 +21,7 @@ from pacbayes.certifier.rows import take
 from pacbayes.certifier.sampler import Sampler, keeper
 from pacbayes.risks import Risk
 from pacbayes.risks.base import Decision
-from pacbayes.runs.shift import shares_of, watched
+from pacbayes.runs.shift import input_series, output_series, shares_of
 from pacbayes.training.factory import logit_reader
 
 FLATNESS_SCALES = (0.0, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0)
@@ -67,8 +67,8 @@ def measure(certifier: Certifier, certificate: Certificate) -> dict[str, Any]:
                 "rows": where,
                 "counts": _confusion(outputs, rows.labels, classes),
             }
-        scores, inputs = certifier.scores["prior"].numpy(), split.scored_rows.inputs
-        series = watched(certificate, split.description, inputs, scores)
+        series = input_series(split.scored_rows.inputs, split.description)
+        series += output_series(risk.kept_outputs(certifier.scores["prior"].numpy()), certificate)
         metrics["shares"] = shares_of(series, split.scored)
         if predictors.draw and own_figures:
             metrics["flatness"] = {

@@ -262,7 +262,8 @@ def load(folder: str | Path, make_network: Any = None, *, loss: Any = None) -> R
     folder = Path(folder).expanduser()
     certificate = verify(folder, exports=False).certificate
     if certificate.deployed.file is None:
-        external = ExternalResult(certificate, read_json(folder / INPUTS_FILE), make_network)
+        inputs = read_json(folder / INPUTS_FILE)
+        external = ExternalResult(certificate, inputs, make_network, read_metrics(folder))
         return cast(Result, external)  # It predicts, saves and prints alike.
     make_network = run_factory(folder, make_network)
     weights, inputs = Weights.read(folder, certificate), read_json(folder / INPUTS_FILE)

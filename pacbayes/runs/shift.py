@@ -10,6 +10,7 @@ import numpy as np
 from pacbayes.certificate.claims import CONTRADICTION_LEVEL
 from pacbayes.certificate.record import Certificate
 from pacbayes.certificate.split import Sample
+from pacbayes.risks.base import thumbnail
 
 LEAST_SHIFT = 0.1
 """The total variation that a shift must surely pass. Any large batch shows some smaller one."""
@@ -17,7 +18,7 @@ MOST_BINS, MOST_NUMBERS = 10, 1000
 LEAST_UNITS, MOST_UNITS = 40, 100_000
 
 Series = list[tuple[str, np.ndarray]]
-"""Names, each with a number for every row. The inputs from one column share its name."""
+"""Names, each with a number or NaN for every row. The inputs from one column share its name."""
 
 
 @dataclass(frozen=True)
@@ -29,20 +30,30 @@ class Shift:
     at_least: float
 
 
-def watched(
-    c: Certificate, description: Mapping[str, Any], inputs: Any, scores: np.ndarray
-) -> Series:
-    """A table's or a vector's ``inputs``, if any, and the prior's network's ``scores``."""
-    series: Series = []
-    if inputs is not None and (names := _names(description, inputs[:1])):
-        columns = zip(names, inputs[:].cpu().numpy().T, strict=True)
-        series = [(name, values) for name, values in columns if name]
+def input_series(inputs: Any, description: Mapping[str, Any]) -> Series:
+    """A table's or a vector's encoded inputs, but for those that may identify a row or subject."""
+    row, private = inputs[:1], {description.get("group"), *description.get("not_compared", ())}
+    numbers = row.ndim == 2 and row.is_floating_point() and "layout" not in description
+    if description.get("kind") == "table":
+        names = [f"column {entry['column']!r}" for entry in description["inputs"]]
+    elif numbers and row.numel() <= MOST_NUMBERS:
+        columns = description.get("frame_columns") or range(row.numel())
+        names = ["" if name in private else f"input {name!r}" for name in columns]
+    else:
+        return []
+    return [pair for pair in zip(names, inputs[:].cpu().numpy().T, strict=True) if pair[0]]
+
+
+def output_series(scores: np.ndarray, c: Certificate) -> Series:
+    """What the prior's network gave, before any threshold."""
     if c.prior.epsilon:  # A private prior saw the bound rows.
-        return series
-    if scores.shape[1] == 1:
-        return [*series, ("the prediction", scores[:, 0])]
+        return []
+    if c.risk.any_shape:
+        return [("the mean output", thumbnail(scores).mean(1))]
+    if c.risk.regression:
+        return [("the prediction", scores[:, 0])]
     confidence = np.diff(np.sort(scores)[:, -2:])[:, 0]
-    return [*series, ("the confidence", confidence), ("the predicted class", scores.argmax(1))]
+    return [("the confidence", confidence), ("the predicted class", scores.argmax(1))]
 
 
 def independent_rows(sample: Sample) -> np.ndarray:
@@ -52,13 +63,14 @@ def independent_rows(sample: Sample) -> np.ndarray:
 
 def shares_of(series: Series, sample: Sample) -> list[dict[str, Any]]:
     """A quarter of the rows fix the bins, at central quantiles, and the others are counted."""
-    rows, found = independent_rows(sample)[:MOST_UNITS], []
-    first, rest = rows[::4], np.delete(rows, np.s_[::4])
-    levels = np.linspace(0, 1, min(len(first) // 5, MOST_BINS) + 1)[1:-1]
+    rows, found = np.random.default_rng(0).permutation(independent_rows(sample))[:MOST_UNITS], []
+    first, rest = np.split(rows, [len(rows) // 4])
     for name, values in series if len(rows) >= LEAST_UNITS else ():
-        cuts = np.quantile(values[first].astype(np.float64), levels, method="lower")
+        known = np.sort(values[first][~np.isnan(values[first])].astype(np.float64))
+        bins = min(len(known) // 5, MOST_BINS)
+        cuts = known[[at * len(known) // bins for at in range(1, bins)]]
         # Edges lie beside the values, clear of rounding. A common value has one on either side.
-        gap = 1e-4 * np.ptp(cuts) + 1e-5 * abs(cuts) + 1e-9
+        gap = 1e-4 * (cuts[-1:] - cuts[:1]) + 1e-5 * abs(cuts) + 1e-9
         edges = np.unique(np.where(np.diff(cuts, append=np.inf) > 0, cuts + gap, cuts - gap))
         counts = _counts(values[rest], edges).tolist()
         found.append({"name": name, "edges": edges.tolist(), "counts": counts})
@@ -76,18 +88,6 @@ def shifts(stored: list[dict[str, Any]], series: Series, sample: Sample) -> list
         margin = sum(math.sqrt(nats / (2 * counts.sum())) for counts in pair)
         found.append(Shift(name, share, share - margin))
     return found
-
-
-def _names(description: Mapping[str, Any], row: Any) -> list[str]:
-    """One for each input. Those that may identify a row or a subject get none."""
-    if description.get("kind") == "table":
-        return [f"column {entry['column']!r}" for entry in description["inputs"]]
-    numbers = row.ndim == 2 and row.is_floating_point() and "layout" not in description
-    if not numbers or row.numel() > MOST_NUMBERS:
-        return []
-    names = description.get("frame_columns") or range(row.numel())
-    private = {description.get("group"), *description.get("not_compared", ())}
-    return ["" if name in private else f"input {name!r}" for name in names]
 
 
 def _counts(values: np.ndarray, edges: Any) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -145,15 +146,29 @@ def test_a_common_value_has_a_bin_that_rounding_does_not_leave(common):
         assert shift.shifts(stored, [("x", values + change)], rows)[0].share == share
 
 
-@pytest.mark.slow
-def test_a_limit_on_misses_needs_positives_and_precision_is_tested(cli, tmp_path):
-    limits = ["risk=class_error", "risk.positive=sick", "risk.min_precision=0.7"]
-    run, batch = trained(tmp_path, people(2000, 0), *limits), people(1000, 1)
-    assert "share of wrong alarms" in [test.name for test in pb.check(run, batch).tests]
-    well = batch.assign(y=batch.y.where(batch.y == "well"))
-    with pytest.raises(pb.PACBayesError, match=r"Too few rows to test.*sick"):
-        pb.check(run, well)
-    assert pb.check(run, flipped(batch)).contradicted
+def answered(rows, seed):
+    rows = people(rows, seed)
+    return rows.assign(p=stats.logistic.cdf((171 - rows.height) / 2))
+
+
+def certified(cli, *settings):
+    answered(1500, 0).to_csv("scored.csv", index=False)
+    done = cli("certify", "scored.csv", "--label", "y", "--score", "p", "-o", "run", *settings)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_limit_on_misses_is_not_passed_without_positives(cli):
+    certified(cli, "risk=class_error", "risk.positive=well", "risk.max_miss=0.1")
+    batch = answered(1000, 1)
+    with pytest.raises(pb.PACBayesError, match=r"Too few rows to test.*well"):
+        pb.check("run", batch.assign(y=batch.y.where(batch.y == "sick")))
+
+
+def test_precision_falls_when_positives_grow_rare(cli):
+    certified(cli, "risk=class_error", "risk.positive=well", "risk.min_precision=0.8")
+    batch = answered(3000, 1)
+    found = pb.check("run", batch[(batch.y == "sick") | (batch.index < 150)])
+    assert [x.name for x in found.tests if x.at_least > x.bound] == ["share of wrong alarms"]
 
 
 @pytest.mark.slow
@@ -183,6 +198,51 @@ def test_arrays_from_python_and_from_a_file(tmp_path):
         pb.check(tmp_path, x, y + 1, make_network=small_mlp)
 
 
+def test_a_file_of_answers_is_checked_and_its_columns_are_watched(cli):
+    certified(cli, "risk=selective", "risk.max_error=0.1")
+    batch = answered(500, 1)
+    assert checked(cli, "run", batch).returncode == 0
+    assert checked(cli, "run", flipped(batch)).returncode == 3
+    moved = pb.check("run", batch.assign(income=batch.income * 100))
+    assert [each.name for each in moved.shifts] == ["column 'income'"]
+    assert "'income'" in checked(cli, "run", batch.drop(columns="income")).stderr
+    assert cli("report", "run").returncode == 0
+    assert "the certified threshold" in Path("run/report.html").read_text()
+
+
+@pytest.mark.parametrize("form", [np.asarray, pd.DataFrame, np.ndarray.tolist])
+def test_any_model_is_checked_when_it_is_given_again(tmp_path, form):
+    def model(rows):
+        return (np.asarray(rows)[:, 0] > 0) * 1
+
+    old, new = np.random.default_rng(0).normal(size=(2, 600, 3))
+    pb.certify_fixed(model, (form(old), model(old + old[:, 1:2] / 5)), folder=tmp_path)
+    found = pb.check(tmp_path, form(new), model(new), make_network=model)
+    assert (found.contradicted, found.moved) == (False, False)
+    found = pb.check(tmp_path, form(new + 3), model(new), make_network=model)
+    assert (found.contradicted, found.moved) == (True, True)
+    with pytest.raises(pb.PACBayesError, match="does not hold its model"):
+        pb.check(tmp_path, form(new), model(new))
+
+
+def distance(outputs, targets):
+    return (outputs - targets).abs().mean(1).clamp(max=1)
+
+
+@pytest.mark.slow
+def test_a_loss_of_ones_own_is_tested_once_it_is_named(tmp_path):
+    old, new = np.random.default_rng(0).normal(size=(2, 1000, 4)).astype(np.float32) / 4
+    quick_fit(train=(old, old[:, :2]), risk=pb.risks.Custom(loss=distance, ceiling=1)).save(
+        tmp_path
+    )
+    check = partial(pb.check, tmp_path, new, make_network=small_mlp)
+    assert not check().moved
+    assert not check(new[:, :2], loss=distance).contradicted
+    assert check(new[:, :2] + 1, loss=distance).contradicted
+    with pytest.raises(pb.PACBayesError, match="--loss"):
+        check(new[:, :2])
+
+
 @pytest.mark.slow
 def test_images_are_watched_through_the_network_and_merged_classes_are_read(cli):
     rng = np.random.default_rng(0)
@@ -197,7 +257,8 @@ def test_images_are_watched_through_the_network_and_merged_classes_are_read(cli)
     levels = {"black": 0, "grey": 30, "white": 190}
     write("old", 1200, levels), write("same", 300, levels), write("moved", 300, {"": 120})
     data = ["data=image_folder", "data.path=old", "data.size=8", "data.merge={dark:[black,grey]}"]
-    assert cli("train", *data, "model=mlp", *QUICK, "hydra.run.dir=run").returncode == 0
+    brief = ["model=mlp", *QUICK, "prior.epochs=30"]
+    assert cli("train", *data, *brief, "hydra.run.dir=run").returncode == 0
     assert "Not contradicted" in cli("check", "run", "same").stdout
     done = cli("check", "run", "moved")
     assert done.returncode == 4
