@@ -11,6 +11,7 @@ from pacbayes.certificate.claims import CONTRADICTION_LEVEL
 from pacbayes.certificate.record import Certificate
 from pacbayes.certificate.split import Sample
 from pacbayes.risks.base import thumbnail
+from pacbayes.support.errors import PACBayesError
 
 LEAST_SHIFT = 0.1
 """The total variation that a shift must surely pass. Any large batch shows some smaller one."""
@@ -79,6 +80,8 @@ def shares_of(series: Series, sample: Sample) -> list[dict[str, Any]]:
 
 def shifts(stored: list[dict[str, Any]], series: Series, sample: Sample) -> list[Shift]:
     """How far each series is from its stored shares. The lower limits hold together."""
+    if [bins["name"] for bins in stored] != [name for name, _ in series]:
+        raise PACBayesError("The shares in metrics.json are of other inputs than this batch has.")
     rows, found = independent_rows(sample), []
     for bins, (name, values) in zip(stored, series, strict=True):
         pair = np.array(bins["counts"]), _counts(values[rows], bins["edges"])

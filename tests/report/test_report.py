@@ -78,6 +78,21 @@ def test_the_page_is_complete_and_needs_no_torch_or_other_file(saved, run):
     assert str(run) not in page.text
 
 
+def test_the_page_opens_with_what_a_reviewer_needs(saved, run):
+    page, c = Page(write_report(run)), saved[0].certificate
+    first = " ".join(page.text.partition("From empirical risk")[0].split())
+    split = "Of 200 rows, 100 went to the prior, and the other 100 give the bound. Chance divided"
+    for text in (headline(c), c.scope, split, *c.assumptions, "pacbayes verify RUN"):
+        assert text in first
+
+
+def test_the_certified_point_is_the_middle_of_the_trade_off():
+    curves = {"answered": [0, 0.5, 0.9], "error": [0, 0.01, 0.1], "other": [1, 1, 1]}
+    line, point = figures.trade_off_chart(curves, "test").axes[0].lines
+    assert line.get_xydata().tolist() == [[0.5, 0.01], [0.9, 0.1]]
+    assert point.get_xydata().tolist() == [[0.5, 0.01]]
+
+
 def test_users_text_stays_text(saved, run):
     names = {"kl_by_tensor": {f"{AWKWARD}.weight": 1.0}, "tensors": {f"{AWKWARD}.bias": "frozen"}}
     write_json(run / "metrics.json", names)

@@ -257,7 +257,7 @@ def test_images_are_watched_through_the_network_and_merged_classes_are_read(cli)
     levels = {"black": 0, "grey": 30, "white": 190}
     write("old", 1200, levels), write("same", 300, levels), write("moved", 300, {"": 120})
     data = ["data=image_folder", "data.path=old", "data.size=8", "data.merge={dark:[black,grey]}"]
-    brief = ["model=mlp", *QUICK, "prior.epochs=30"]
+    brief = ["model=mlp", *QUICK, "prior.epochs=10", "model.standardize=false"]
     assert cli("train", *data, *brief, "hydra.run.dir=run").returncode == 0
     assert "Not contradicted" in cli("check", "run", "same").stdout
     done = cli("check", "run", "moved")
