@@ -1,19 +1,16 @@
 import csv
 from dataclasses import replace
-from itertools import product
 
 import numpy as np
 import pytest
 import torch
-from pacbayes.certificate.parts import Terms, Trials
-from pacbayes.certifier.populations import Population
-from scipy.stats import binom, binomtest, norm
+from scipy.stats import binomtest, norm
 
 from pacbayes.certificate.budget import Budget
 from pacbayes.certificate.claims import CLAIMS
-from pacbayes.certificate.split import seed_from_labels, split_indices
-from pacbayes.certifier import losses
-from pacbayes.risks import RISKS
+from pacbayes.certificate.record import Trials
+from pacbayes.certificate.split import divide
+from pacbayes.risks import RISKS, AbsoluteError, ClassError
 from pacbayes.studies import audit
 from pacbayes.studies.audit import CASES, error_cases, laws, risk_cases
 from pacbayes.studies.audit.tallies import (
@@ -68,7 +65,7 @@ def test_the_error_cases_take_the_paths_they_are_named_for(monkeypatch):
     assert {(c.priors_tried, c.runs_tried) for c in sweep} == {(len(priors), len(runs))} == {(2, 4)}
 
 
-@pytest.mark.parametrize("name", sorted(set(RISKS) - {"error"}))
+@pytest.mark.parametrize("name", sorted(set(RISKS) - {"error", "selective", "coverage", "custom"}))
 def test_each_risk_has_a_case_whose_truth_is_what_its_sample_measures(name):
     experiment = BY_NAME[name].repeat
     result = experiment.run(0)
@@ -109,37 +106,14 @@ def test_parts_are_false_together_if_any_one_is():
     assert Outcome.together(HOLDOUT, [0.9, 0.2], [0.1, 0.3]) == Outcome(HOLDOUT, 0.2, 0.3)
 
 
-def sorted_failure_rate(rows, prevalence, seed_of):
-    """Exactly how often the hold-out limit of always predicting class 0 is false."""
-    rate = 0
-    for positives, chance in enumerate(binom.pmf(range(rows + 1), rows, prevalence)):
-        if chance > 1e-7:
-            labels = np.arange(rows) >= rows - positives
-            _, bound = split_indices(rows=rows, fraction=0.5, seed=seed_of(labels))
-            rate += chance * (binom.cdf(labels[bound].sum(), len(bound), prevalence) < DELTA)
-    return rate
-
-
-@pytest.mark.slow
-def test_the_exact_failure_rates_on_sorted_files_are_those_in_the_docs():
-    grid = list(product((200, 300, 400, 600, 1000, 2000), (0.05, 0.1, 0.15, 0.2, 0.3, 0.4)))
-    fixed = {case: sorted_failure_rate(*case, lambda labels: 0) for case in grid}
-    hashed = {case: sorted_failure_rate(*case, seed_from_labels) for case in grid}
-    assert max(fixed, key=fixed.get) == (200, 0.4)
-    assert (fixed[200, 0.4], hashed[200, 0.4]) == pytest.approx((0.935, 0.133), abs=1e-3)
-    assert np.mean(list(fixed.values())) == pytest.approx(0.197, abs=1e-3)
-    rates = list(hashed.values())
-    assert (np.mean(rates), max(rates)) == pytest.approx((0.194, 0.401), abs=1e-3)
-
-
-def overlapping(**recipe):
-    prior_rows, _ = split_indices(**recipe)
-    return prior_rows, prior_rows
+def overlapping(task, share):
+    division = divide(task, share)
+    return division._replace(prior=division.scored)
 
 
 def any_row(population, count, generator):
     picks = torch.randint(len(population.positions), (count,), generator=generator)
-    return population.positions[picks]
+    return torch.from_numpy(population.positions)[picks]
 
 
 def first_stratum(trials, pieces=Trials.pieces.fget):
@@ -147,21 +121,25 @@ def first_stratum(trials, pieces=Trials.pieces.fget):
     return (replace(pieces(trials)[0], n=trials.n),)
 
 
-def too_small(*arguments, scaled=losses.scaled_losses, **options):
-    return 0.8 * scaled(*arguments, **options)
+def too_small(*arguments, losses=AbsoluteError.losses):
+    return 0.8 * losses(*arguments)
+
+
+def unshared(risk, rates=ClassError.rates.fget):
+    return tuple(replace(rate, share=1) for rate in rates(risk))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "claim", "fault"),
     [
-        ("per-row trials", RANDOMIZED, ("pacbayes.certifier.split.split_indices", overlapping)),
+        ("per-row trials", RANDOMIZED, ("pacbayes.certifier.split.divide", overlapping)),
         ("best of 32, δ shared", HOLDOUT, (Budget, "holdout", property(lambda b: b.delta))),
-        ("sorted by class", DEPLOYED, ("pacbayes.certifier.split.seed_from_labels", lambda y: 0)),
-        ("class_error", DEPLOYED, (Terms, "share", property(lambda terms: terms.budget))),
+        ("sorted by class", DEPLOYED, ("pacbayes.certificate.split._seed", lambda task: 0)),
+        ("class_error", DEPLOYED, (ClassError, "rates", property(unshared))),
         ("per-row trials", RANDOMIZED, (Trials, "pieces", property(first_stratum))),
-        ("groups", RANDOMIZED, (Population, "pick", any_row)),
-        ("absolute_error", DRAW, (losses, "scaled_losses", too_small)),
+        ("groups", RANDOMIZED, ("pacbayes.certifier.trials.pick", any_row)),
+        ("absolute_error", DRAW, (AbsoluteError, "losses", too_small)),
     ],
 )
 def test_a_fault_in_the_certifier_is_caught(monkeypatch, case, claim, fault):

@@ -16,7 +16,7 @@ from pacbayes.data.split import Split
 from pacbayes.data.synthetic import MarginDistribution
 from pacbayes.runs.result import Result
 from pacbayes.studies.audit.quick import BLOCK_TRIALS, ROW_TRIALS, Opaque, certified, least_squares
-from pacbayes.studies.audit.tallies import DELTA, HOLDOUT, RANDOMIZED, Case, Outcome, outcomes
+from pacbayes.studies.audit.tallies import DELTA, HOLDOUT, RANDOMIZED, Case, Key, Outcome, outcomes
 from pacbayes.studies.truth import true_risk
 from pacbayes.training.settings import PosteriorSettings, PriorSettings
 
@@ -65,8 +65,10 @@ _fit = partial(
 )
 
 
-def _outcomes(results: Sequence[Result], law: MarginDistribution) -> Iterator[Outcome]:
-    return outcomes(results, lambda result, name: true_risk(result, law, name, points=POINTS))
+def _outcomes(
+    results: Sequence[Result], law: MarginDistribution, only: Sequence[Key] = ()
+) -> Iterator[Outcome]:
+    return outcomes(results, lambda result, name: true_risk(result, law, name, points=POINTS), only)
 
 
 def per_row(seed: int) -> Iterator[Outcome]:
@@ -113,8 +115,7 @@ def leaked_prior(seed: int) -> Iterator[Outcome]:
     least_squares(network, rows, ridge=0.01)
     split, lie = Split(rows, fraction=0), PriorSettings(kind="pretrained", fraction=0)
     result = certified(learn_prior(lambda: network, split, lie, seed=seed), split, seed)
-    risk = true_risk(result, NOISY, "randomized", points=POINTS)
-    yield Outcome(RANDOMIZED, result.certificate.bound, risk)
+    return _outcomes([result], NOISY, [RANDOMIZED])
 
 
 def _rules(inputs: Tensor) -> Tensor:
