@@ -139,7 +139,7 @@ def unshared(risk, rates=ClassError.rates.fget):
         ("class_error", DEPLOYED, (ClassError, "rates", property(unshared))),
         ("per-row trials", RANDOMIZED, (Trials, "pieces", property(first_stratum))),
         ("groups", RANDOMIZED, ("pacbayes.certifier.trials.pick", any_row)),
-        ("absolute_error", DRAW, (AbsoluteError, "losses", too_small)),
+        ("absolute_error, blocks", DRAW, (AbsoluteError, "losses", too_small)),
     ],
 )
 def test_a_fault_in_the_certifier_is_caught(monkeypatch, case, claim, fault):

@@ -37,7 +37,10 @@ FALSE_ALARMS: Key = ("deployed", "false_alarms")
 
 @dataclass(frozen=True)
 class Experiment:
-    """A linear model on a sample of ``law``, with a learnt prior and a posterior near it."""
+    """A linear model on a sample of ``law``, with a learnt prior and a posterior near it.
+
+    Its repeats are declared natural, as they are: a second reading would hide faults in the first.
+    """
 
     law: Callable[[], FiniteLaw]
     risk: Risk
@@ -54,7 +57,7 @@ class Experiment:
     def run(self, seed: int) -> Result:
         law = self.law()
         rows = self.arrange(law.sample(self.subjects, seed))
-        split = Split(rows, fraction=self.fraction, seed=self.split_seed)
+        split = Split(rows, fraction=self.fraction, seed=self.split_seed, duplicates="natural")
         outputs = 1 if self.risk.regression else int(law.labels.max()) + 1
         linear = partial(nn.Linear, law.inputs.shape[1], outputs)
         make = partial(Opaque, linear) if self.blocks else linear
