@@ -72,6 +72,8 @@ class _TableEstimator(BaseEstimator):
 
     def _fit(self, X: Any, y: Any, groups: Any, risk: Risk, **options: Any) -> None:
         risk = risk.for_labels(continuous=isinstance(self, RegressorMixin))
+        if risk.any_shape:
+            raise PACBayesError(f"risk={risk.name} gives outputs, not answers. Use pb.fit.")
         if risk.regression != isinstance(self, RegressorMixin):
             other = "PACBayesRegressor" if risk.regression else "PACBayesClassifier"
             raise PACBayesError(f"risk={risk.name} belongs to {other}.")

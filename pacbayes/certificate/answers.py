@@ -49,7 +49,9 @@ def certify_answers(
     )
     c = replace(c, classes=task.classes, caveats=(*c.caveats, *task.caveats))
     tested = Scored(test, {"prior": test.inputs}) if test else None
-    return with_assumptions(issued(c, Findings(Scored(sample, {"prior": outputs}), tested)))
+    # No check sees whether the test rows are those that set a threshold, so they only contradict.
+    found = Findings(Scored(sample, {"prior": outputs}), tested, seen=bool(risk.decision))
+    return with_assumptions(issued(c, found))
 
 
 def _digest(rows: Sample) -> str:

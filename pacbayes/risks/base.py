@@ -314,9 +314,9 @@ def at_least(share: float) -> str:
 
 def find_class(name: str | float, classes: Sequence[str], *, key: str) -> int:
     """The label of a class. A config loses quotes and the spelling of ``true`` and ``1.0``."""
-    if not isinstance(name, str) and len(twins := [c for c in classes if _number(c) == name]) > 1:
+    if not isinstance(name, str) and len(twins := [c for c in classes if as_number(c) == name]) > 1:
         raise PACBayesError(f"{key} has the number {name}, which may be any of {twins}. Quote it.")
-    for spelling in (str, _unquoted, _number):
+    for spelling in (str, _unquoted, as_number):
         found = [i for i, other in enumerate(classes) if spelling(other) == spelling(str(name))]
         if len(found) == 1:
             return found[0]
@@ -328,7 +328,7 @@ def _unquoted(text: str) -> str:
     return text.strip("'\"").casefold()
 
 
-def _number(text: str) -> float:
+def as_number(text: str) -> float:
     try:
         return float(_unquoted(text))
     except ValueError:

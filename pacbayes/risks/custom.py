@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import Field, PlainSerializer
 
-from pacbayes.risks.base import LEVELS, Array, Risk, library, thumbnail
-from pacbayes.support.errors import PACBayesError, import_named, users_code
+from pacbayes.risks.base import LEVELS, Array, Risk, as_number, library, thumbnail
+from pacbayes.support.errors import PACBayesError, import_named, listing, users_code
 from pacbayes.support.settings import Positive
 
 ROUNDING = 1e-6
@@ -48,6 +48,8 @@ class Custom(Risk):
         ceiling: the largest value that it can have. The smallest is 0.
         surrogate: a function of the same form to train on, if the loss has no gradient.
         zero_one: whether every value is 0 or the ceiling, which allows tighter claims.
+        numeric: whether a table's labels are numbers, or classes that reach the loss as 0, 1, ….
+            By default continuous ones are numbers.
     """
 
     name: Literal["custom"] = "custom"
@@ -57,6 +59,7 @@ class Custom(Risk):
     limit: Positive = Field(alias="ceiling", repr=False)
     surrogate: Code | None = None
     zero_one: bool = False
+    numeric: bool | None = None
 
     model_config = Risk.model_config | {"serialize_by_alias": True}
 
@@ -69,8 +72,17 @@ class Custom(Risk):
         return 1 if self.zero_one else LEVELS
 
     @property
-    def label_is_number(self) -> None:
-        return None
+    def label_is_number(self) -> bool | None:
+        return self.numeric
+
+    def settled(self, classes: Sequence[str], prior_labels: np.ndarray, *, named: bool) -> Risk:
+        values = np.array([as_number(name) for name in classes])
+        if self.numeric is not False and np.abs(values - np.arange(len(values))).sum() > 0:
+            raise PACBayesError(
+                f"The labels {listing(classes)} may be numbers or classes. Set risk.numeric=true "
+                "to give the loss their values, or false to give it 0, 1, … in their place."
+            )
+        return self
 
     @property
     def description(self) -> str:

@@ -35,6 +35,8 @@ STARTS = (0.9995, 0.995, 0.98, 0.94, 0.87, 0.77, 0.62, 0.4)
 """The probabilities from which a walk down the grid starts."""
 LEAST_CONFIDENCE = 0.05
 """Below it, a network that may abstain answers either every row or none."""
+LEAST_PROBABILITY = 1e-30
+"""Stands for another model's probability of 0."""
 MORE_ROWS = "Add such rows, lower data.test_fraction or prior.fraction, or loosen the limit."
 
 
@@ -90,9 +92,8 @@ class Selective(Decision):
         return f"It also answers at least {at_least(1 - bounds['unanswered'])} of them"
 
     def rule(self, thresholds: Sequence[float]) -> str:
-        return (
-            f"Answer if the likeliest class has a probability of at least {_shown(thresholds[0])}"
-        )
+        least = _shown(_probability(thresholds[0]))
+        return f"Answer if the likeliest class has a probability of at least {least}"
 
 
 class Coverage(Decision):
@@ -177,10 +178,10 @@ class Coverage(Decision):
         return f"gives {answer} that misses the label for at most {percent(bound)} of {inputs}"
 
     def rule(self, thresholds: Sequence[float]) -> str:
-        value = f"{math.exp(thresholds[0]):.8g}"
+        value = math.exp(thresholds[0])
         if self.interval:
-            return f"Go {value} either way from the prediction, times its spread if it has one"
-        return f"Take every class with a probability of at least {value}"
+            return f"Go {value:.8g} either way from the prediction, times its spread if it has one"
+        return f"Take every class with a probability of at least {_shown(value)}"
 
     def _misses(self, rows: int, delta: float) -> int:
         return _allowed(self.rates[0], rows, delta, f"risk.max_miss={self.max_miss}")
@@ -298,8 +299,8 @@ class Alarms(Decision):
         )
 
     def rule(self, thresholds: Sequence[float]) -> str:
-        name, (high, *low) = self.classes[self.positive], map(_shown, thresholds)
-        text = f"Raise an alarm if {name!r} has a probability above {high}"
+        name, (high, *low) = self.classes[self.positive], map(_shown, map(_probability, thresholds))
+        text = f"Raise an alarm if {name!r} has a probability of at least {high}"
         return text + "".join(f", clear the row below {each}, and else refer it" for each in low)
 
     def _key(self, rate: Rate) -> str:
@@ -379,16 +380,18 @@ def _spreads(outputs: Array) -> tuple[Array, Array]:
         return (library(outputs).ones_like(centre),) * 2
     # Each side gets a little of the other, so that neither vanishes where the ends cross.
     below, above = abs(centre - outputs[:, 1:2]), abs(outputs[:, 2:] - centre)
-    floor = 0.02 * (below + above) + 1e-6 * abs(centre) + 1e-20
-    return below + floor, above + floor
+    rounding = 8 * library(outputs).finfo(outputs.dtype).eps * abs(centre) + 1e-20
+    return (51 * below + above) / 52 + rounding, (51 * above + below) / 52 + rounding
 
 
 def _probability(log_odds: float) -> float:
     return math.exp(-np.logaddexp(0, -log_odds))
 
 
-def _shown(log_odds: float) -> str:
-    return f"{_probability(log_odds):.8g}"
+def _shown(probability: float) -> str:
+    """A threshold in full where scores crowd near 1, and 0 where it admits a probability of 0."""
+    digits = 17 if probability > 0.999 else 8
+    return f"{probability * (probability > 2 * LEAST_PROBABILITY):.{digits}g}"
 
 
 def _mean(values: np.ndarray) -> float:

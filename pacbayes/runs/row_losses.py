@@ -64,7 +64,9 @@ def row_losses(
     Returns:
         The losses, with one row for a fixed network.
     """
-    result = run if isinstance(run, Result) else load(run, loss=loss)
+    result = load(run, loss=loss) if isinstance(run, str | Path) else run
+    if result.certificate.deployed.file is None:
+        raise PACBayesError("This run does not hold its model. Score the rows with the model.")
     c, predictors = result.certificate, result.predictors()
     if train_set is not None:
         found = {

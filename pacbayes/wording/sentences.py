@@ -22,6 +22,7 @@ THEOREMS = {
     **{f"{name}_test_set": f"its {what}, from test rows" for name, what in SIDE_CLAIMS.items()},
 }
 EACH_ALONE = "Each claim holds by itself. The lowest, picked afterwards, has less confidence."
+NOT_HELD = "The run does not hold the model. The claim is void if the model ever saw these rows."
 
 
 def theorem_name(theorem: str | None) -> str:
@@ -127,7 +128,7 @@ def deployment(c: Certificate) -> list[str]:
         return []
     if not (file := c.deployed.file):
         rule = [f"{c.risk.decision.rule(c.thresholds)}."] if c.risk.decision else []
-        return ["The run does not hold the model. The claim is about the one that answered.", *rule]
+        return [NOT_HELD, *rule]
     if not c.files:
         return [f"Deploy .network(), which .save(folder) exports as {file}."]
     if file not in c.files:
@@ -144,4 +145,8 @@ def _sentence(c: Certificate, claim: Certificate | Claim | Deployed, subject: st
     parts = {part.name: part.bound for part in claim.parts}
     predicate = c.risk.sentence(claim.bound or 0.0, parts, inputs)
     average = " That is an average over subjects, and any one may fare worse." if grouped else ""
-    return f"With {confidence(claim.delta)} confidence, the {subject} {predicate}.{average}"
+    chosen = c.split.in_time and c.thresholds and claim.predictor == "prior"
+    assumed = f" It takes that period's {units(c)} as independent and alike." if chosen else ""
+    return (
+        f"With {confidence(claim.delta)} confidence, the {subject} {predicate}.{average}{assumed}"
+    )

@@ -215,3 +215,24 @@ def test_from_the_command_line(cli, monkeypatch):
     assert "losses_of_mine" not in sys.modules
     assert cli("verify", "run", "--recount", "--loss", "losses_of_mine.brier").returncode == 0
     assert pb.row_losses("run", loss="losses_of_mine.brier").losses.shape == (1, 160)
+
+
+def distance(outputs, targets):
+    return (outputs[:, 0] - targets).abs().clamp(max=50)
+
+
+def test_labels_that_are_a_few_numbers_are_not_renumbered_in_silence(cli):
+    lines = [f"{row / 7:.3f},{30 + 10 * (row * row % 7)}" for row in range(200)]
+    Path("t.csv").write_text("\n".join(["x,y", *lines]))
+    command = (
+        f"train data=table data.path=t.csv data.label=y risk=custom risk.loss={__name__}.distance "
+        "risk.ceiling=50 prior.epochs=2 posterior.epochs=0 certificate.trials=100"
+    ).split()
+    assert "may be numbers or classes" in cli(*command).stderr
+    assert cli(*command, "risk.numeric=true", "hydra.run.dir=run").returncode == 0
+    assert set(pb.row_losses("run", loss=distance).labels) == {30, 40, 50, 70}
+
+
+def test_the_estimators_refuse_it_before_training():
+    with pytest.raises(pb.PACBayesError, match=r"Use pb\.fit"):
+        pb.PACBayesClassifier(risk=HAMMING).fit(np.eye(20), np.arange(20) % 2)

@@ -1,6 +1,7 @@
 """Any model, and a file of its answers."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -187,3 +188,69 @@ def test_a_changed_answer_fails_the_recount(scored, cli):
     assert "scored.csv" in json.loads(Path("run/inputs.json").read_text())["file"]
     scored.frame.assign(guess=Y).to_csv("scored.csv", index=False)
     assert "recounting" in cli("verify", "run", "--recount", "--data", "scored.csv").stderr
+
+
+def rule_of(file, cli, frame, arguments):
+    """The numbers in the decision that ``certify`` prints."""
+    frame.to_csv(file, index=False)
+    done = cli("certify", file, "--label", "y", "--output", file + ".run", *arguments.split())
+    assert done.returncode == 0, done.stderr
+    return float(re.search(r"(?:Go|probability of at least) ([\d.e-]*\d)", done.stdout)[1])
+
+
+def test_the_printed_interval_is_the_certified_one(cli):
+    rng = np.random.default_rng(0)
+    spread, centre = rng.uniform(1, 3, 1000), 1e7 + rng.normal(size=1000)
+    frame = pd.DataFrame({"y": centre + spread * rng.normal(size=1000), "c": centre, "s": spread})
+    factor = rule_of("a.csv", cli, frame, "--prediction c --score s risk=coverage risk.max_miss=.1")
+    allowed = stats.binom.ppf(0.05, 1000, 0.1) - 1
+    assert (abs(frame.y - centre) > factor * spread).sum() == allowed
+
+
+@pytest.mark.parametrize(
+    ("settings", "least"),
+    [
+        ("risk=class_error risk.positive=1 risk.max_miss=0.2", 1),
+        ("risk=class_error risk.positive=1 risk.max_miss=0.05", 0),
+        ("risk=coverage risk.max_miss=0.05", 0),
+    ],
+)
+def test_the_printed_threshold_admits_probabilities_of_just_0_and_1(cli, settings, least):
+    y = np.arange(1000) % 2
+    frame = pd.DataFrame({"y": y, "p": np.where(np.arange(1000) < 100, 1 - y, y)})
+    assert rule_of("a.csv", cli, frame, f"--score p {settings}") == least
+
+
+def test_abstention_is_about_the_given_answers_and_the_likeliest_class(scored, cli):
+    labels, p = np.where(Y == "cat", "cat", "other"), scored.frame.p_cat
+    frame = pd.DataFrame({"y": labels, "g": np.where(p > 0.5, "cat", "other"), "p_cat": p})
+    frame = frame.assign(p_other=1 - p, sure=np.maximum(p, 1 - p), never="cat")
+    settings = "risk=selective risk.max_error=0.02 data.duplicates=natural"
+    forms = ["--score p_cat", "--prediction g --score p_cat", "--prediction g --score sure"]
+    found = {rule_of(f"{i}.csv", cli, frame, f"{x} {settings}") for i, x in enumerate(forms)}
+    shares = {pb.Certificate.read(f"{i}.csv.run").claims[1].bound for i in range(3)}
+    assert len(found) == len(shares) == 1
+    wrong = f"--label y -o run --prediction never --score p_cat --score p_other {settings}"
+    assert "No threshold meets" in cli("certify", "0.csv", *wrong.split()).stderr
+
+
+def test_scores_that_a_softmax_would_scale_are_refused():
+    with pytest.raises(pb.PACBayesError, match=r"add up to 0\.5"):
+        pb.certify_fixed(lambda x: MODEL.predict_proba(x) / 2, (X, Y), risk="cross_entropy")
+
+
+def test_one_probability_a_row_is_the_second_class_s_and_a_method_has_its_model_s_classes():
+    labels = np.where(Y == "cat", "Yes", "no")  # scikit-learn puts capitals first.
+    model = LogisticRegression().fit(X[:300], labels[:300])
+    expected = exact(int((model.predict(X) != labels).sum()), 1500)
+    assert pb.certify_fixed(model.predict_proba, (X, labels)).certificate.deployed.bound == expected
+    result = pb.certify_fixed(lambda x: model.predict_proba(x)[:, 0].round(6), (X, labels))
+    assert result.certificate.deployed.bound == expected
+    assert result.predict(X[:1].assign(x0=99), names=True) == ["Yes"]
+
+
+def test_a_threshold_in_time_says_what_it_assumes_and_test_rows_only_check_it():
+    result = pb.certify_fixed(MODEL, (X, Y), (X, Y), risk=Selective(max_error=0.02), time=True)
+    assert "takes that period's rows as independent" in repr(result)
+    assert result.certificate.claim("prior", "test_set") is None
+    pb.verify(result.certificate)
