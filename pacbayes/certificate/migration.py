@@ -19,8 +19,8 @@ ADDED = {
 """The fields that each format added."""
 
 EARLIER_SCOPE = (
-    "The claims are about new rows from the same source, provided that the certified rows were "
-    "independent: they were not checked for copies, subjects or time order."
+    "The claims are about new rows, or subjects, from the same source, provided that the certified "
+    "ones were independent: they were not checked for copies, subjects or time order."
 )
 
 Content = dict[str, Any]

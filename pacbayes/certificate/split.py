@@ -24,7 +24,7 @@ class Sample:
     Attributes:
         inputs: as a reader found them: encoded already, or cells with a method ``take``.
         labels: int64 classes, or numbers.
-        groups: a number for each row's subject.
+        groups: a number for each row's subject. A row that names none has its own, below 0.
         times: when each row arose, if they are to be split in time.
         keys: equal for rows with equal inputs, time included and identifiers aside.
         subgroups: for each declared column, each row's value.
@@ -54,7 +54,7 @@ class Sample:
         return self.readings or (np.ones(len(self), bool),)
 
     def first_copies(self) -> np.ndarray:
-        """Which rows repeat no earlier row. Equal rows of different subjects are no repeats."""
+        """Which rows repeat no earlier row. Equal rows of two named subjects are no repeats."""
         first = np.zeros(len(self), bool)
         first[np.unique(self._identities(), return_index=True)[1]] = True
         return first
@@ -90,7 +90,7 @@ class Sample:
         keys = np.arange(len(self)) if self.keys is None else self.keys
         if self.groups is None:
             return keys
-        return number_groups(keys) * len(self) + number_groups(self.groups)
+        return number_groups(keys) * len(self) + number_groups(self.groups.clip(min=-1))
 
 
 class Encoder(NamedTuple):
@@ -192,6 +192,12 @@ def divide(task: Task, share: Callable[[int], float]) -> Division:
         if rows.times is None and rows.groups is None:
             unscored = np.setdiff1d(np.arange(len(rows)), train)
             prior, distinct = _thinned(rows, prior, unscored, seed)
+        elif rows.groups is not None and len(prior) and (rows.groups[~first] < 0).any():
+            raise PACBayesError(
+                "Some rows that name no subject repeat each other, and copies would pass for new "
+                "subjects. Set data.duplicates=copies to drop the repeats, or "
+                "data.duplicates=natural if no row was copied."
+            )
         else:
             distinct = bound[first[bound]]
         scored = np.concatenate([bound, np.setdiff1d(distinct, bound)])

@@ -110,10 +110,11 @@ class SealedSplit:
         )
         for sample in filter(None, (self.scored, self.tested)):
             risk.check_labels(sample.labels)
-        if self.unlabelled is not None and not (risk.plain_error and not self.record.groups):
+        independent = not (self.record.groups or self.record.in_time)
+        if self.unlabelled is not None and not (risk.plain_error and independent):
             raise PACBayesError(
                 "Unlabelled rows serve the disagreement claim, which holds only for risk=error "
-                "without groups. Leave them out."
+                "without groups or time order. Leave them out."
             )
         classes = self.classes or tuple(map(str, range(self.class_count(risk))))
         return risk.settled(classes, self.prior_rows.labels.numpy(), named=bool(self.classes))

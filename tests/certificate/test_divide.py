@@ -116,6 +116,18 @@ def test_with_subjects_a_repeat_counts_once_within_its_subject_alone():
         assert division.record.distinct == len(sides[1])
 
 
+@pytest.mark.parametrize("times", [None, np.zeros(60)])
+def test_copies_of_rows_that_name_no_subject_do_not_pass_for_subjects(times):
+    keys = np.r_[np.arange(30), np.tile(np.arange(30, 40), 3)]
+    rows = {"groups": np.r_[np.arange(30) // 2, -1 - np.arange(30)], "times": times}
+    with pytest.raises(pb.PACBayesError, match="name no subject repeat"):
+        divided(keys, **rows)
+    assert divided(keys, duplicates="copies", **rows).record.groups == 15 + 10
+    assert divided(keys, duplicates="natural", **rows).record.groups == 15 + 30
+    assert divided(keys, share=0, **rows).record.distinct == 15 + 10
+    assert divided(np.arange(60), **rows).record.distinct is None
+
+
 @pytest.mark.parametrize("held", [0, 0.2])
 def test_time_is_cut_between_distinct_times_as_near_the_share_as_may_be(held):
     for seed in SEEDS:

@@ -93,8 +93,14 @@ def test_subjects_are_split_whole_whatever_they_are_called(seed):
 
 
 def test_a_row_without_a_subject_is_refused():
-    with pytest.raises(pb.PACBayesError, match="Row 3 has no group"):
+    with pytest.raises(pb.PACBayesError, match="No subject is named at row 3"):
         pb.Split(blobs(6), groups=[1, 1, 2, None, 3, 4])
+
+
+@pytest.mark.parametrize("related", [{"time": True}, {"groups": np.arange(40) // 2}])
+def test_unlabelled_rows_that_can_give_no_claim_are_refused(related):
+    with pytest.raises(pb.PACBayesError, match="without groups or time order"):
+        quick_fit(train=blobs(40), unlabelled=blobs(9).tensors[0], **related)
 
 
 @pytest.mark.parametrize("copies", [1, 3])
