@@ -286,7 +286,11 @@ class Alarms(Decision):
         alarm = answers == self.positive
         figures = {"share of positives alarmed": _mean(alarm[positive])}
         figures["precision"] = _mean(positive[alarm])
-        return figures | ({"share referred": _mean(answers < 0)} if outputs.shape[1] > 2 else {})
+        if outputs.shape[1] > 2:
+            figures["share of positives missed"] = _mean(self.losses(outputs, labels)[positive])
+            figures["share of negatives alarmed"] = _mean(alarm[~positive])
+            figures["share referred"] = _mean(answers < 0)
+        return figures
 
     def further(self, bounds: Mapping[str, float]) -> str:
         if not self.min_precision:

@@ -22,7 +22,8 @@ class RowLosses:
     """What a bound of your own can be computed from.
 
     Attributes:
-        losses: networks × bound rows, scaled to [0, 1] and not rounded.
+        losses: networks × bound rows, scaled to [0, 1] and not rounded. An abstention has
+            the loss 1, and a referral 0.
         labels: the bound rows' labels.
         groups: their subjects, or ``None``.
         n: the number of bound rows or, with groups, of subjects.

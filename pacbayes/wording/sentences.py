@@ -144,9 +144,12 @@ def _sentence(c: Certificate, claim: Certificate | Claim | Deployed, subject: st
         inputs = f"the held-out {'subjects’ rows' if grouped else 'inputs'}{period}"
     parts = {part.name: part.bound for part in claim.parts}
     predicate = c.risk.sentence(claim.bound or 0.0, parts, inputs)
-    average = " That is an average over subjects, and any one may fare worse." if grouped else ""
-    chosen = c.split.in_time and c.thresholds and claim.predictor == "prior"
-    assumed = f" It takes that period's {units(c)} as independent and alike." if chosen else ""
-    return (
-        f"With {confidence(claim.delta)} confidence, the {subject} {predicate}.{average}{assumed}"
-    )
+    text = f"With {confidence(claim.delta)} confidence, the {subject} {predicate}."
+    decided = bool(c.thresholds) and claim.predictor == "prior"
+    if grouped and decided:  # Among answers, or in a class, subjects then do not weigh the same.
+        text += " That is for a random row of a random subject, and any one may fare worse."
+    elif grouped:
+        text += " That is an average over subjects, and any one may fare worse."
+    if c.split.in_time and decided:
+        text += f" It takes that period's {units(c)} as independent and alike."
+    return text

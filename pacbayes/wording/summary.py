@@ -119,7 +119,7 @@ def _measured_rows(
         for predictor, name in names.items()
         if predictor in metrics.get(key, ())
     ]
-    if c.deployed.parts:
+    if c.deployed.parts and len(c.thresholds) < 2:  # The confusion matrix has no referred rows.
         records = [each for each in class_records(c, metrics, inputs) if each.rows]
         records.sort(key=lambda each: -each.errors / each.rows)
         for each in records[:MOST_CLASSES_NAMED]:
@@ -132,6 +132,8 @@ def _measured_rows(
         found.append(("best possible", metrics["bayes_risk"], "Bayes risk"))
     rows = [(f"  {name}", measured(value, c.risk), note) for name, value, note in found]
     further = dict(metrics.get("deployed", {}))
+    if metrics.get("test_error"):
+        further.pop(c.risk.description, None)
     where = f"of the {deployed_name(c)}, on the {further.pop('rows', '')} rows"
     rows += [(f"  {name}", f"{value:,.4f}", where) for name, value in further.items()]
     return [("MEASURED: not guarantees", "", ""), *rows] if rows else []

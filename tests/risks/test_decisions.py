@@ -14,6 +14,7 @@ import pacbayes as pb
 from pacbayes.bounds.betting import balanced_bound
 from pacbayes.risks import ClassError, Coverage, Selective
 from pacbayes.risks.decisions import GRID, STARTS
+from pacbayes.wording.sentences import headline
 
 
 def two_gaussians(rows, seed=0, classes=2):
@@ -93,6 +94,9 @@ def test_triage_meets_both_limits_and_bounds_the_share_referred():
     assert y[answers == 1].float().mean() >= 0.97
     assert 0 < (answers < 0).float().mean() <= c.claim("prior", "unanswered").bound < 0.3
     assert None in result.predict(x[:300], names=True)
+    counts = c.claim("prior", "holdout").counts[0]
+    assert re.search(rf"negatives alarmed +{counts['errors'] / counts['rows']:.4f}", repr(result))
+    assert "mislabelled" not in repr(result)
     assert "at least 97.00% of its alarms are right, and it refers at most" in repr(result)
 
 
@@ -157,6 +161,7 @@ def test_a_threshold_needs_a_scorer_that_never_saw_the_rows():
 def test_with_subjects_a_threshold_counts_one_row_of_each():
     c = fixed(Coverage(max_miss=0.2), two_gaussians(600), groups=np.arange(600) // 6).certificate
     assert c.claim("prior", "holdout").evidence["rows"] == 100
+    assert "a random row of a random subject" in headline(c)
     pb.verify(c)
 
 
@@ -252,3 +257,4 @@ def test_a_decision_from_the_command_line(cli, risk, columns, example):
     assert any(re.fullmatch(example, row) for row in rows)
     assert cli("verify", "run", "--recount").returncode == 0
     assert pb.Certificate.read("run").bound is None
+    assert done.stdout.count(pb.Certificate.read("run").risk.description) == 1
