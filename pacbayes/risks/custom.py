@@ -31,7 +31,7 @@ class Named:
 
 def _name(code: Any) -> str:
     if isinstance(code, str | Named):
-        return getattr(code, "name", code)
+        return code.name if isinstance(code, Named) else code
     code = getattr(code, "func", code)
     return f"{code.__module__}.{getattr(code, '__qualname__', type(code).__qualname__)}"
 

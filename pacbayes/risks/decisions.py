@@ -29,7 +29,7 @@ from pacbayes.risks.base import (
 )
 from pacbayes.support.errors import PACBayesError
 
-GRID = (-100.0, *np.float32(2.5 * np.sinh(np.linspace(-2.5, 2.5, 120))).tolist())
+GRID = (-100.0, *(2.5 * np.sinh(np.linspace(-2.5, 2.5, 120))).astype(np.float32).tolist())
 """The thresholds that may be tested, as log odds. The first accepts every row."""
 STARTS = (0.9995, 0.995, 0.98, 0.94, 0.87, 0.77, 0.62, 0.4)
 """The probabilities from which a walk down the grid starts."""

@@ -70,7 +70,7 @@ def row_losses(
         raise PACBayesError("This run does not hold its model. Score the rows with the model.")
     c, predictors = result.certificate, result.predictors()
     if train_set is not None:
-        found = {
+        found: dict[str, Any] = {
             "groups": None if c.split.groups else False,
             "time": None if c.split.in_time else False,
         }
