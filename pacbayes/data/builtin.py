@@ -45,7 +45,6 @@ CIFAR_CLASSES = (
     "ship",
     "truck",
 )
-IDX_SETS = {"mnist": ("MNIST", DIGITS), "fashion_mnist": ("FashionMNIST", GARMENTS)}
 IDX_FILES = (
     "train-images-idx3-ubyte",
     "train-labels-idx1-ubyte",
@@ -71,17 +70,15 @@ def load_digits(*, test_fraction: float = 0.2) -> Task:
 
 
 def load_mnist(*, root: str | Path | None = None) -> Task:
-    return load_idx_set("mnist", root=root)
+    return _idx_task("MNIST", DIGITS, data_root(root))
 
 
 def load_fashion_mnist(*, root: str | Path | None = None) -> Task:
-    return load_idx_set("fashion_mnist", root=root)
+    return _idx_task("FashionMNIST", GARMENTS, data_root(root))
 
 
-def load_idx_set(name: str, *, root: str | Path | None = None) -> Task:
+def _idx_task(title: str, classes: tuple[str, ...], base: Path) -> Task:
     """MNIST or Fashion-MNIST. Files already there are read as they are; the rest is downloaded."""
-    title, classes = IDX_SETS[name]
-    base = data_root(root)
     if not all(_find(base, title, file) for file in IDX_FILES):
         _download_idx(base, title)
     paths = [_find(base, title, file) or base / title / "raw" / file for file in IDX_FILES]

@@ -1,6 +1,6 @@
 """Turning a user's Dataset into fixed rows."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -35,13 +35,9 @@ def _read(dataset: Any) -> Rows:
     _check_indexable(dataset)
     if type(dataset) is TensorDataset and len(dataset.tensors) == 2:
         dataset = dataset.tensors
-    if is_pair(dataset) and isinstance(dataset[0], LazyInputs):
-        return Rows(dataset[0], _as_labels(_as_tensor(dataset[1])))
     if is_pair(dataset):
-        try:
-            return Rows(_as_input(dataset[0]), _as_labels(_as_tensor(dataset[1])))
-        except (TypeError, ValueError) as error:
-            raise PACBayesError(f"Rows must be numbers, all of one shape ({error}).") from error
+        inputs = dataset[0] if isinstance(dataset[0], LazyInputs) else _as_input(dataset[0])
+        return Rows(inputs, _as_labels(_as_tensor(dataset[1])))
     first = _pair(dataset, 0)[0]
     keep = first.nbytes * len(dataset) <= MEMORY_LIMIT
     stored = first.new_empty((len(dataset) if keep else 0, *first.shape))
@@ -70,12 +66,12 @@ def as_inputs(rows: Any) -> Inputs:
     """Unlabelled rows: a tensor or array of inputs, or a Dataset whose labels are ignored."""
     if isinstance(rows, LazyInputs):
         return rows
-    if isinstance(rows, Tensor | np.ndarray) or hasattr(rows, "toarray"):
+    # A Series is an array too. As a Dataset, its rows would come in the order of its index.
+    if hasattr(rows, "__array__") or hasattr(rows, "toarray"):
         return _as_input(rows)
     _check_indexable(rows)
-    if isinstance(rows[0], tuple):
-        return as_rows([(rows[index][0], 0) for index in range(len(rows))]).inputs
-    return as_rows([(rows[index], 0) for index in range(len(rows))]).inputs
+    read = (rows[index] for index in range(len(rows)))
+    return as_rows([(row[0] if isinstance(row, tuple) else row, 0) for row in read]).inputs
 
 
 def _check_indexable(dataset: Any) -> None:
@@ -83,7 +79,7 @@ def _check_indexable(dataset: Any) -> None:
         raise PACBayesError(
             "Pass the Dataset, not a DataLoader: a loader may drop, repeat or reweight rows."
         )
-    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
+    if isinstance(dataset, IterableDataset | Mapping) or not hasattr(dataset, "__len__"):
         raise PACBayesError(f"The data must be an indexable Dataset, not {type(dataset).__name__}.")
     if len(dataset) == 0:
         raise PACBayesError("Too few rows: the Dataset is empty.")
@@ -126,9 +122,14 @@ def _as_tensor(values: Any) -> Tensor:
                 f"{MAX_VALUES:,} values. Reduce its columns first, or pass a Dataset of its rows."
             )
         values = values.toarray()
-    array = np.require(values, requirements=("C", "W"))
-    # A column of vectors holds objects.
-    return torch.as_tensor(np.array(array.tolist()) if array.dtype == object else array)
+    try:
+        masked = np.ma.isMaskedArray(values) and values.mask.any()
+        array = np.asarray(values.astype(np.float64).filled(np.nan) if masked else values)
+        if array.dtype == object:  # As a column of vectors is.
+            array = np.array(array.tolist())
+        return torch.as_tensor(np.require(array, array.dtype.newbyteorder("="), ("C", "W")))
+    except (TypeError, ValueError) as error:
+        raise PACBayesError(f"Rows must be numbers, all of one shape ({error}).") from error
 
 
 def _as_input(x: Any) -> Tensor:

@@ -44,8 +44,10 @@ SUFFIXES = {
     ".ppm",
 }
 MAX_PIXELS = 80_000_000
+MAX_SIZE = 4096
 
 _SYSTEM_FILES = {"__macosx", "@eadir", "thumbs.db", "desktop.ini"}
+_SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 
 def find_images(folder: Path) -> dict[str, Path]:
@@ -164,11 +166,6 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
 def _printable(path: Path) -> str:
     """The name read as UTF-8, whatever the locale, so that it can be sorted and saved."""
     return os.fsencode(path.as_posix()).decode(errors="backslashreplace")
-
-
-MAX_SIZE = 4096
-
-_SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 
 def load_image_folder(

@@ -68,7 +68,7 @@ def encode_inputs(rows: Any, description: Mapping[str, Any]) -> Inputs:
     Raw pixels are scaled. Other rows are the network's inputs already.
     """
     kind, is_encoded = description["kind"], isinstance(rows, Tensor | LazyInputs | Dataset)
-    if kind == "text" and not (is_frame(rows) or isinstance(rows, Tensor)):
+    if kind == "text" and not (is_frame(rows) or isinstance(rows, Tensor | Mapping)):
         return torch.from_numpy(tokenize(as_texts(rows), description)[0])
     if "layout" in description:
         return packed_inputs(rows, description["layout"])
@@ -81,7 +81,8 @@ def encode_inputs(rows: Any, description: Mapping[str, Any]) -> Inputs:
         return conform(numbers, description, source="the frame")
     if isinstance(rows, np.ndarray | Tensor) and (kind == "image" or description.get("mask")):
         pixels = torch.as_tensor(rows).detach().cpu()
-        if description.get("mask") or not pixels.is_floating_point():
+        # Scaled pixels stay as they are, even if noise has taken them a little past 1.
+        if description.get("mask") or not pixels.is_floating_point() or (pixels > 2).any():
             return conform(pixels.numpy(), description, source="the array")
     return as_inputs(rows)
 

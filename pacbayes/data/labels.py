@@ -33,7 +33,7 @@ def column_of(values: Any, name: str, rows: int | None = None) -> Column:
     """One value a row from Python, read as a frame's column is."""
     from pacbayes.data.tables.files import read_frame
 
-    columns = read_frame(values.cpu().numpy() if hasattr(values, "is_cuda") else values).columns
+    columns = read_frame(values).columns
     if len(columns) != 1 or rows not in (None, len(columns[0])):
         shape = f"{len(columns[0]):,}×{len(columns)}"
         raise PACBayesError(f"{name} must hold one value a row, and holds {shape}.")

@@ -198,6 +198,9 @@ def frame_numbers(frame: Any, columns: list[str] | None) -> np.ndarray:
         frame = frame.iloc[:, [names.index(name) for name in columns]]
     values = frame.to_numpy()
     try:
+        # As numbers they would be seconds in one frame and nanoseconds in the next.
+        if times := [str(name) for name, dtype in frame.dtypes.items() if dtype.kind in "mM"]:
+            raise TypeError(f"{times[0]!r} holds dates or durations")
         return frame.to_numpy(np.float64, na_value=np.nan) if values.dtype == object else values
     except (TypeError, ValueError) as error:
         raise PACBayesError(

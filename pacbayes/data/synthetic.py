@@ -1,7 +1,7 @@
 """Two-class distributions on which the true risk of a classifier can be computed."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, get_args
 
@@ -90,14 +90,6 @@ class MarginDistribution:
         margins = np.minimum(np.abs(np.asarray(thresholds, np.float64) - 0.5), 0.5)
         mass = self._margin_cdf(margins)
         return mass * (self._margin_quantile(mass[..., None] * _NODES) @ _WEIGHTS)
-
-    def interval_risk(self, intervals: Sequence[tuple[float, float]]) -> float:
-        """The risk of predicting 1 where x is in one of the (start, end) intervals."""
-        ends = np.array(sorted(intervals), np.float64).reshape(len(intervals), 2)
-        ordered = bool((np.diff(ends.ravel()) >= 0).all())
-        require(ordered, "intervals", intervals, "(start, end) pairs that do not overlap")
-        at_starts, at_ends = self.threshold_excess(ends).T
-        return 0.5 + float((at_starts - at_ends).sum())
 
     def true_risk(
         self, probability_of_one: Callable[[Tensor], Tensor], *, points: int = 2**16

@@ -1,4 +1,4 @@
-"""Merging a data set's classes, as declared beforehand."""
+"""The task that a config's ``data`` group describes, with its classes merged as declared."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,39 +13,6 @@ from pacbayes.data.split import in_row_order, whole_rows
 from pacbayes.risks.base import find_class
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.settings import checked_arguments
-
-
-def merged(task: Task, merge: Any) -> Task:
-    """``merge`` maps each new class to the classes that it replaces. The others stay."""
-    if not task.classes:
-        raise PACBayesError("This risk is for labels that are numbers. Leave out data.merge.")
-    if not isinstance(merge, dict) or not all(isinstance(v, list) and v for v in merge.values()):
-        raise PACBayesError(
-            f"data.merge={merge} must list the members of each new class, as in "
-            "'data.merge={low:[0,1,2],high:[3,4]}'."
-        )
-    new: dict[int, str] = {}
-    for name, members in merge.items():
-        for member in members:
-            label = find_class(member, task.classes, key="data.merge")
-            if new.setdefault(label, str(name)) != str(name):
-                raise PACBayesError(f"data.merge puts {member!r} in two classes. Choose one.")
-    if taken := {c for i, c in enumerate(task.classes) if i not in new} & set(new.values()):
-        raise PACBayesError(
-            f"data.merge names a new class {min(taken)!r}, and there is one already. List that "
-            "among its members, or choose another name."
-        )
-    names = [new.get(label, name) for label, name in enumerate(task.classes)]
-    if len(classes := tuple(dict.fromkeys(names))) < 2:
-        raise PACBayesError("data.merge leaves one class, and a classifier needs two.")
-    table = np.array([classes.index(name) for name in names])
-
-    def relabelled(rows: Sample) -> Sample:
-        return replace(rows, labels=table[rows.labels])
-
-    test = None if task.test is None else relabelled(task.test)
-    return replace(task, train=relabelled(task.train), test=test, classes=classes, written={})
-
 
 # By name, so that a run imports pandas only if its data needs them.
 LOADERS = {
@@ -117,3 +84,35 @@ def load_task(
         options = {"sheet": sheet, "encoding": encoding, "prefix": "data.unlabelled_"}
         task = replace(task, unlabelled=lambda read: read_inputs(path, read, **options)[0])
     return task if merge is None else merged(task, merge)
+
+
+def merged(task: Task, merge: Any) -> Task:
+    """``merge`` maps each new class to the classes that it replaces. The others stay."""
+    if not task.classes:
+        raise PACBayesError("This risk is for labels that are numbers. Leave out data.merge.")
+    if not isinstance(merge, dict) or not all(isinstance(v, list) and v for v in merge.values()):
+        raise PACBayesError(
+            f"data.merge={merge} must list the members of each new class, as in "
+            "'data.merge={low:[0,1,2],high:[3,4]}'."
+        )
+    new: dict[int, str] = {}
+    for name, members in merge.items():
+        for member in members:
+            label = find_class(member, task.classes, key="data.merge")
+            if new.setdefault(label, str(name)) != str(name):
+                raise PACBayesError(f"data.merge puts {member!r} in two classes. Choose one.")
+    if taken := {c for i, c in enumerate(task.classes) if i not in new} & set(new.values()):
+        raise PACBayesError(
+            f"data.merge names a new class {min(taken)!r}, and there is one already. List that "
+            "among its members, or choose another name."
+        )
+    names = [new.get(label, name) for label, name in enumerate(task.classes)]
+    if len(classes := tuple(dict.fromkeys(names))) < 2:
+        raise PACBayesError("data.merge leaves one class, and a classifier needs two.")
+    table = np.array([classes.index(name) for name in names])
+
+    def relabelled(rows: Sample) -> Sample:
+        return replace(rows, labels=table[rows.labels])
+
+    test = None if task.test is None else relabelled(task.test)
+    return replace(task, train=relabelled(task.train), test=test, classes=classes, written={})

@@ -55,6 +55,9 @@ def tokenize(
 
 def as_texts(rows: Any) -> list[str]:
     """One string, or a list, array or Series of them."""
+    if isinstance(rows, Mapping) or hasattr(rows, "columns"):  # Either would yield its names.
+        raise PACBayesError("This network reads strings. Give only the column that holds them.")
+    rows = rows.to_pylist() if hasattr(rows, "to_pylist") else rows
     texts = [rows] if isinstance(rows, str) else list(rows)
     for row, text in enumerate(texts):
         if not isinstance(text, str):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from PIL import Image
 
-from pacbayes.data.inputs import read_inputs
+from pacbayes.data.inputs import encode_inputs, read_inputs
 from pacbayes.data.tables.encoder import read_like, texts_of
 from pacbayes.data.tables.load import load_table
 from pacbayes.support.errors import PACBayesError
@@ -66,6 +66,12 @@ def test_pixels_are_scaled_and_shaped_as_in_training(tmp_path, array):
         inputs, names = read_inputs(tmp_path / name, DIGITS)
         assert torch.equal(inputs[:], torch.tensor(PIXELS)[: array.size // 64, None] / 16)
         assert names == ["0", "1"][: len(inputs)]
+
+
+@pytest.mark.parametrize("white", [1, 16])
+def test_float_pixels_from_python_are_scaled_as_a_files_are(white):
+    expected = torch.tensor(PIXELS)[:, None] / 16
+    assert torch.equal(encode_inputs(expected.numpy() * white, DIGITS), expected)
 
 
 def test_a_txt_file_is_a_text_a_line_unless_it_has_the_header(tmp_path):

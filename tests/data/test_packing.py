@@ -1,5 +1,6 @@
 from types import SimpleNamespace
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
@@ -106,3 +107,26 @@ def test_dicts_that_cannot_be_packed_exactly_are_refused(change, message):
     columns, labels = fields()
     with pytest.raises(pb.PACBayesError, match=message):
         quick_fit(Keywords, (columns, labels), (columns | change, labels))
+
+
+def test_a_series_is_read_in_its_order_and_not_by_its_index():
+    x = blobs().tensors[0][:3]
+    assert torch.equal(encode_inputs(pd.Series(list(x.numpy()), index=[2, 0, 1]), ARRAY), x)
+
+
+def test_a_masked_value_is_not_a_number():
+    rows = np.ma.masked_equal(np.array([[1, -999]], ">i4"), -999)
+    assert encode_inputs(rows, ARRAY).isnan().tolist() == [[False, True]]
+    assert encode_inputs(rows.data, ARRAY).tolist() == [[1, -999]]
+
+
+def test_dates_do_not_become_counts_of_their_frames_own_unit():
+    frame = pd.DataFrame({"v": [1.0, 2.0], "wait": pd.to_timedelta([1, 2], "h")})
+    with pytest.raises(pb.PACBayesError, match="'wait' holds dates or durations"):
+        numbered_pairs((frame, [0, 1]), None, None)
+
+
+@pytest.mark.parametrize("container", [dict, pd.DataFrame])
+def test_a_columns_name_is_not_taken_for_a_text(container):
+    with pytest.raises(pb.PACBayesError, match="only the column"):
+        encode_inputs(container({"text": ["good", "bad"]}), ARRAY | {"layout": "text"})

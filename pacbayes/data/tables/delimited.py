@@ -174,7 +174,9 @@ def _check_quotes(path: Path, content: bytes, delimiter: str) -> None:
                     )
                     if marks * alike >= 12:  # Prose seldom has so many, so evenly spread.
                         raise PACBayesError(f"{doubt}; if not, save the table as xlsx or Parquet.")
-                    doubts.append(doubt)
+                    # Rows agree on whether a space follows a comma, where a sentence has one.
+                    if delimiter != "," or len({", " in line for line in spanned}) == 1:
+                        doubts.append(doubt)
             start = reader.line_num
     except csv.Error as error:
         raise PACBayesError(

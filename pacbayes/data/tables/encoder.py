@@ -38,6 +38,7 @@ Input = dict[str, Any]
 MIN_BATCH = 10
 """Fewer rows than this say nothing about the source that they came from."""
 
+_MULTIPLES = ("k", "K", "M", "B", "mn", "bn")
 _BARE = r"^[-+\d.,eE\s]*$"
 _SHORT_YEAR = r"^\s*\d\d?[-/. ]+(\d\d?|[A-Za-z]{3})[-/. ]+\d\d(\D|$)"
 
@@ -231,7 +232,8 @@ def _codes(table: Table, at: int, entry: Input) -> np.ndarray:
     if (new := codes < 0).any() and entry["version"] > 1 and not entry.get("exact"):
         meant = {meaning(value): code for value, code in known.items()}
         meant.pop(None, None)
-        if len(meant) > 1:  # One such value among words is a word too, as "f" is beside "m".
+        # One such value among words is a word too, as "f" is beside "m".
+        if len(meant) >= min(len(known), 2):
             codes[new] = table.columns[at].take(new).map(lambda c: meant.get(meaning(c), -1), int)
     unseen = np.flatnonzero(codes < 0)
     # A few rare values are to be expected. Many suggest another coding.
@@ -299,17 +301,19 @@ def stray_rows(column: Column, values: np.ndarray) -> np.ndarray:
 def _check_units(table: Table, at: int, entry: Input, values: np.ndarray) -> None:
     """A spreadsheet stores 12% as 0.12 and 36 hours as 1.5, but people also write 12 and 36.
 
-    So where a unit comes or goes, an implausible value is made NaN, and the others get a notice.
+    And among cells such as 12k, a bare number may or may not count thousands. So where a unit
+    comes or goes, an implausible value is made NaN, and the others get a notice.
     """
-    column, days = table.columns[at], entry.get("unit") == DURATION
-    marked = days or entry["percent"]
+    column, unit = table.columns[at], entry.get("unit")
+    marked = unit == DURATION or unit in _MULTIPLES or entry["percent"]
     odd = column.holds_numbers | column.matches(_BARE) if marked else column.matches("%")
     odd &= abs(values) > 0
     if odd.any() and entry["version"] > 1 and "spread" in entry:
         large = abs(entry["median"]) + entry["spread"] > 1
         values[odd & (_is_far(values - entry["offset"], entry) if marked else large)] = np.nan
     if len(rows := np.flatnonzero(odd & ~np.isnan(values))):
-        value = f"{values[rows[0]]:g} days" if days else f"{100 * values[rows[0]]:g}%"
+        first, unit = values[rows[0]], "days" if unit == DURATION else unit
+        value = f"{first:g} {unit}" if marked and unit else f"{100 * first:g}%"
         log.warning(
             f"{table.cell(rows[0], at)} is read as {value}, and the prior rows write that column "
             f"{'with' if marked else 'without'} a unit. If that is not what such cells "

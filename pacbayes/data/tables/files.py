@@ -64,8 +64,8 @@ def read_table(
         stored = merged = content
     else:
         return without_extra_rows(_from_arrow(content, path.name, first_row=1, version=version))
-    table = find_table(stored, merged, header=header, expected=expected, min_width=min_width)
-    return replace(table, version=version)
+    merged = replace(merged, version=version)
+    return find_table(stored, merged, header=header, expected=expected, min_width=min_width)
 
 
 def read_frame(
@@ -126,7 +126,10 @@ def _read(path: Path, encoding: str | None, option: str) -> Table | pa.Table:
     if records := re.match(rb'\s*(?:(?:#|//|```).*\n\s*)*(\[\s*)?\{\s*"', head):
         with parsing(path, "JSON Lines or a JSON list of rows"):
             lines = map(json.loads, filter(bytes.strip, text))
-            return _as_arrow(json.load(text) if records[1] else list(lines))
+            rows = json.load(text) if records[1] else list(lines)
+            # One object of several columns, as pandas writes by default, is no single row.
+            nested = [isinstance(value, dict | list) for value in rows[0].values()]
+            return _as_arrow(rows[0] if len(rows) == 1 < len(nested) and all(nested) else rows)
     if re.match(rb"(?i)(\s*%[^\n]*\n)*\s*@relation\s", head):
         from scipy.io.arff import loadarff
 
@@ -163,7 +166,7 @@ def _as_arrow(rows: Any, version: int = VERSION) -> pa.Table:
         if hasattr(rows, "toarray"):
             check_size("the sparse matrix", cells=rows.shape[0] * rows.shape[1])
             rows = rows.toarray()
-        frame = pd.DataFrame(rows)
+        frame = pd.DataFrame(rows.detach().cpu().numpy() if hasattr(rows, "is_cuda") else rows)
     except (TypeError, ValueError, pa.ArrowException) as error:
         raise PACBayesError(
             f"This is not a table ({first_line(error)}). Give a DataFrame or a 2-D array."
@@ -189,11 +192,15 @@ def _from_pandas(series: pd.Series, version: int) -> pa.Array:
             return cells
         if cells.type in (pa.string(), pa.large_string()) or pa.types.is_nested(cells.type):
             return cells
+        if version > 1 and (cells.type == pa.binary() or pa.types.is_dictionary(cells.type)):
+            return cells
     texts = np.array(list(map(stored_text, series.astype(object))), object)
     return pa.array(texts, pa.string(), mask=series.isna().to_numpy())
 
 
 def _from_arrow(cells: pa.Table, source: str, *, first_row: int, version: int) -> Table:
+    while version > 1 and any(map(pa.types.is_struct, cells.schema.types)):
+        cells = cells.flatten()
     kept = [at for at, name in enumerate(cells.column_names) if "__index_level_" not in name]
     if not len(cells) or not kept:
         raise PACBayesError(f"There are no rows in {source}.")
@@ -210,15 +217,15 @@ def _from_arrow(cells: pa.Table, source: str, *, first_row: int, version: int) -
             column = pa.chunked_array([_from_pandas(pd.Series(periods), version)])
         if pa.types.is_dictionary(column.type) or note.get("pandas_type") == "categorical":
             categorical.add(name)
-        columns.append(Column.of(pa.chunked_array(map(_plain, column.chunks))))
+        columns.append(Column.of(pa.chunked_array(_plain(c, version) for c in column.chunks)))
     numbers = np.arange(len(cells)) + first_row
     return Table(source, columns, numbers, names, categorical=categorical, version=version)
 
 
-def _plain(cells: pa.Array) -> pa.Array:
+def _plain(cells: pa.Array, version: int) -> pa.Array:
     """The same values, in one of the few types that columns hold."""
     if pa.types.is_dictionary(cells.type):
-        return _plain(cells.dictionary).take(cells.indices)
+        return _plain(cells.dictionary, version).take(cells.indices)
     if pa.types.is_timestamp(cells.type):
         return cells.cast(pa.timestamp(cells.type.unit)).cast("string")  # In UTC.
     if cells.type == pa.float32() or pa.types.is_decimal(cells.type):
@@ -226,6 +233,11 @@ def _plain(cells: pa.Array) -> pa.Array:
         return cells.cast("string").cast("float64")
     if str(cells.type) in ("large_string", "string_view", "null"):
         return cells.cast("string")
+    if version > 1 and "binary" in str(cells.type) and not pa.types.is_nested(cells.type):
+        texts = (value and value.decode(errors="backslashreplace") for value in cells.to_pylist())
+        return pa.array(texts, pa.string())
+    if re.search(r"arrow\.uuid|(string|binary)_view", str(cells.type)):  # Arrow cannot index these.
+        return pa.array([None if v is None else str(v) for v in cells.to_pylist()], pa.string())
     if cells.type == pa.float16() or isinstance(cells.type, pa.BaseExtensionType):
         return pa.array(cells.to_pylist())
     return cells

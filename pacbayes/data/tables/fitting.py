@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from pacbayes.data.tables.cells import (
+    clean,
     is_missing,
     lacks_quantity,
     name_key,
@@ -156,7 +157,9 @@ def _kind_and_units(prior: Table, at: int, declared: str | None) -> tuple[str, I
         sample = column.take(~column.map(is_missing))
         if not (counts := sample.counts()):
             return "empty", {}
-    is_category = prior.names[at] in prior.categorical or _are_lists(counts)
+    # Of a column of 1 and blanks, a number would keep only "is filled", which a later 0 is too.
+    ticks = all(is_missing(cell) or value_key(cell) == "1" for cell in map(clean, column.texts()))
+    is_category = prior.names[at] in prior.categorical or ticks or _are_lists(counts)
     if is_category and version > 1 and not declared:
         return "category", {}
     signs = [sign for sign, code in CURRENCIES.items() for c in counts if sign in c or code in c]

@@ -40,7 +40,11 @@ def find_table(
             f"{head.numbers[titles]} of {head.source}."
         )
     names = [column[titles] for column in head.columns[: len(rows[titles]) * has_header]]
-    body = merged.take(slice(filled[titles] + has_header, None))
+    last = titles
+    while has_header and merged.version > 1 and _starts_with_units(rows[last + 1 :]):
+        last += 1
+        log.warning(f"Skipped row {head.numbers[last]} of {head.source}: it holds units or notes.")
+    body = merged.take(slice(filled[last] + has_header, None))
     body = without_extra_rows(replace(body, names=names, has_header=has_header))
     return _fit_to_names(body, min_width)
 
@@ -141,6 +145,27 @@ def _looks_like_header(head: Table, rows: list[Row], index: int) -> bool:
         return True  # What pandas writes for columns that have no names.
     if not below:
         return not any(map(is_quantity, first))
+    text_over_numbers, unique_text, numbers, repeated = _compared(first, below)
+    if text_over_numbers + unique_text > numbers + repeated or not numbers + repeated:
+        return True
+    if not text_over_numbers and (repeated or not unique_text):
+        return False
+    raise PACBayesError(
+        f"Row {head.numbers[index]} of {head.source} ({listing(first)}) could be column names or "
+        "data. Set data.header=true or data.header=false."
+    )
+
+
+def _starts_with_units(body: list[Row]) -> bool:
+    """Whether the first row has text over numbers, and nothing else that other rows have."""
+    if len(body) <= 10 or sum(map(bool, body[0])) < 2 or any(map(is_quantity, body[0])):
+        return False
+    text_over_numbers, _, _, repeated = _compared(body[0], body[1:])
+    return bool(text_over_numbers and not repeated)
+
+
+def _compared(first: Row, below: list[Row]) -> tuple[int, int, int, int]:
+    """Counts of its cells: text over numbers, new among few values, numbers, and repeated text."""
     text_over_numbers = unique_text = numbers = repeated = 0
     for at, cell in enumerate(first):
         column = [row[at] for row in below if at < len(row) and not lacks_quantity(row[at])]
@@ -153,14 +178,7 @@ def _looks_like_header(head: Table, rows: list[Row], index: int) -> bool:
             repeated += 1
         else:
             unique_text += 4 * len(set(column)) <= len(column)
-    if text_over_numbers + unique_text > numbers + repeated or not numbers + repeated:
-        return True
-    if not text_over_numbers and (repeated or not unique_text):
-        return False
-    raise PACBayesError(
-        f"Row {head.numbers[index]} of {head.source} ({listing(first)}) could be column names or "
-        "data. Set data.header=true or data.header=false."
-    )
+    return text_over_numbers, unique_text, numbers, repeated
 
 
 def _rows(table: Table) -> list[Row]:

@@ -16,7 +16,7 @@ from pacbayes.data.labels import (
 )
 from pacbayes.data.tables.cells import clean, is_missing, lacks_quantity, value_key
 from pacbayes.data.tables.fitting import how_to_read, shared_unit
-from pacbayes.data.tables.quantities import NotationCheck, Quantities
+from pacbayes.data.tables.quantities import CURRENCIES, NotationCheck, Quantities
 from pacbayes.data.tables.table import Table
 from pacbayes.support.errors import PACBayesError, listing
 
@@ -109,12 +109,19 @@ def label_notation(table: Table, target: int, decimal: str | None) -> dict[str, 
 def number_labels(
     table: Table, target: int, notation: Mapping[str, Any], check: NotationCheck | None = None
 ) -> np.ndarray:
-    numbers = Quantities.of(table.columns[target], "number", unit=notation.get("unit", ""))
+    column = table.columns[target]
+    numbers = Quantities.of(column, "number", unit=notation.get("unit", ""))
     values = numbers.settled(notation["decimal"], table, target)
     if (unread := np.isnan(values)).any():
         raise PACBayesError(
             f"The label {table.cell(int(unread.argmax()), target)} is not a number, which this "
             "risk needs. Correct it, or choose a risk for classes."
+        )
+    signs = [s for s, code in CURRENCIES.items() if column.matches(f"[{s}]|{code}").any()]
+    if len(signs) > 1 and table.version > 1:
+        raise PACBayesError(
+            f"The labels in {_source(table, target)} are in {listing(signs)}. Convert them to one "
+            "currency."
         )
     if check:
         check.add(numbers, notation["decimal"], target)

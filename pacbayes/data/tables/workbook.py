@@ -20,6 +20,7 @@ from pacbayes.support.errors import PACBayesError, listing
 
 log = logging.getLogger(__name__)
 
+_ESCAPED = re.compile(r"_x(00[01][\da-fA-F])_")
 # openpyxl reports neither of these unless it holds every cell in memory, twice over.
 _MERGED = re.compile(rb'<(?:\w+:)?mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
 _UNCALCULATED = re.compile(
@@ -56,7 +57,7 @@ def read_workbook(
     for row, column in map(coordinate_to_tuple, formulas):
         stored[row - 1 : row, column - 1 : column] = ""
     if version > 1:
-        stored = np.vectorize(str.replace, otypes=[object])(stored, "_x000D_", "\r")
+        stored = np.vectorize(_unescaped, otypes=[object])(stored)
     merged = stored.copy()
     for area in _MERGED.findall(xml):
         left, top, right, bottom = range_boundaries(area.decode())
@@ -70,6 +71,11 @@ def read_workbook(
         return Table(path.name, columns, np.arange(1, len(cells) + 1), sheet=title)
 
     return table(stored), table(merged)
+
+
+def _unescaped(text: str) -> str:
+    """A workbook stores a control character, such as a line break, as its code."""
+    return _ESCAPED.sub(lambda code: chr(int(code[1], 16)), text)
 
 
 def _trimmed(cells: Sequence[Any], empty: object = None) -> Sequence[Any]:

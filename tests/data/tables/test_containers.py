@@ -208,3 +208,29 @@ def test_packed_files_json_lists_and_arff_are_read(tmp_path, train, save):
     ):
         with pytest.raises(PACBayesError, match=message):
             train(content)
+
+
+def test_bytes_nested_fields_and_json_columns_are_read(tmp_path, train, train_frame):
+    frame = pd.DataFrame({"at.km": np.arange(40) / 8, "at.town": ["Bern", "Zürich"] * 20})
+    labels = ["p", "q"] * 20
+    expected = train_frame(frame, labels)
+    binary = frame.assign(**{"at.town": frame["at.town"].str.encode("utf-8")})
+    nested = pd.DataFrame({"at": [{"km": km, "town": town} for km, town in frame.to_numpy()]})
+    binary.assign(y=labels).to_parquet(tmp_path / "t.parquet")
+    to_polars = pytest.importorskip("polars").from_pandas
+    for task in (
+        *(train_frame(rows, labels) for rows in (binary, nested)),
+        *(train_frame(to_polars(rows), labels) for rows in (binary, nested)),
+        train(tmp_path / "t.parquet"),
+        train(nested.assign(y=labels).to_json(orient="records", lines=True)),
+        train(frame.assign(y=labels).to_json()),
+    ):
+        assert task.description["inputs"] == expected.description["inputs"]
+        assert task.train.digest() == expected.train.digest()
+
+
+def test_lists_of_words_in_polars_are_read_as_in_pandas(train_frame):
+    rows, labels = {"tags": [["a"], ["a", "b"]] * 20}, [0, 1] * 20
+    task = train_frame(pytest.importorskip("polars").DataFrame(rows), labels)
+    assert torch.equal(encode_inputs(pd.DataFrame(rows), task.description), task.train.inputs)
+    assert task.train.inputs.unique().tolist() == [1, 2]

@@ -274,6 +274,11 @@ def test_quotes_that_may_join_two_short_rows_are_reported(save, caplog):
     assert "The quotes in lines 3 and 4" in caplog.text
 
 
+def test_a_sentence_that_ends_in_a_line_break_is_not_reported(save, caplog):
+    task = load(save("note,sold\n" + '"Yes, please\n",a\nno,b\n' * 20), test_fraction=0)
+    assert len(task.train) == 40 and "quotes" not in caplog.text
+
+
 def test_row_numbers_without_a_name_are_no_input(save, clean, caplog):
     rows = [[str(number), *row] for number, row in enumerate(sample(), 1)]
     assert load(save(text(rows))).train.digest() == clean.train.digest()

@@ -183,3 +183,43 @@ def test_a_run_without_a_version_reads_cells_as_it_did(train):
         median = np.float32(stored["inputs"][0].get("median", 0))
         got = encode_inputs(pd.DataFrame({"v": cells}), stored)[:, 0].tolist()
         assert got == [median if value is None else value for value in expected]
+
+
+@pytest.mark.parametrize("tick", [1, True, "yes"])
+def test_a_column_of_ticks_and_blanks_takes_any_boolean(train, tick):
+    task = train(table(v=lambda row: tick if row % 3 else None))
+    blank, ticked = task.train.inputs[:2, 0].tolist()
+    assert blank != ticked
+    assert inputs(task, "1", "True", "yes", "0", "False", "") == [ticked] * 3 + [blank] * 3
+
+
+def test_a_bare_number_is_not_taken_for_so_many_thousands(train):
+    task = train(table(v=lambda row: f"{1 + row % 40}k"))
+    assert inputs(task, "12k", "12") == [12, 12]
+    with pytest.raises(PACBayesError, match="'12000' in row 0"):
+        inputs(task, "12000")
+
+
+def test_labels_in_two_currencies_are_refused(train):
+    content = "v,y\n" + "".join(f"{row % 7},${row}\n" for row in range(40))
+    assert train(content, regression=True).train.labels.tolist() == list(range(40))
+    with pytest.raises(PACBayesError, match="one currency"):
+        train(content + "1,5 EUR\n", regression=True)
+
+
+@pytest.mark.parametrize("notes", ["kg,m,\n", "kg,,-\n", "Mass?,Size?,Kind?\n[kg],[m],[name]\n"])
+def test_rows_of_units_change_no_input(train, read, caplog, notes):
+    content = table(v=lambda row: row % 3 if row % 8 == 1 else "", w=lambda row: row % 7)
+    clean, with_notes = train(content), content.replace("\n", f"\n{notes}", 1)
+    assert "units" not in caplog.text
+    task = train(with_notes)
+    assert (task.classes, task.description) == (clean.classes, clean.description)
+    assert read(task, with_notes) == clean.train.inputs.tolist()
+    assert "Skipped row 2 of train.csv: it holds units" in caplog.text
+
+
+@pytest.mark.parametrize("row", ["heavy,,a", "heavy,3,", "heavy,,"])
+def test_a_first_row_with_a_stray_cell_is_no_row_of_units(train, read, row):
+    content = table(v=lambda row: row % 3, w=lambda row: row % 7)
+    with pytest.raises(PACBayesError, match="'heavy' in row 2"):
+        read(train(content), content.replace("\n", f"\n{row}\n", 1))

@@ -45,15 +45,15 @@ def test_formulas_without_a_value_get_a_notice(workbook, train, read, caplog):
 def test_a_zero_that_stands_in_for_a_formula_is_missing(tmp_path, caplog):
     with pytest.importorskip("xlsxwriter").Workbook(path := tmp_path / "book.xlsx") as book:
         page = book.add_worksheet()
-        for at, row in enumerate([("v", "note"), (0, "a\r\nb"), ("=1+1", "c"), (3, "d")]):
+        for at, row in enumerate([("v", "note"), (0, "a\r\n\vb"), ("=1+1", "c"), (3, "d")]):
             page.write_row(at, 0, row)
         page.write_formula(3, 0, "=1+2", None, 3)
     options = {"sheet": None, "encoding": None, "prefix": "", "header": True}
     values, notes = read_table(path, **options).columns
-    assert ([values[row] for row in range(3)], notes[0]) == (["0", "", "3"], "a\r\nb")
+    assert ([values[row] for row in range(3)], notes[0]) == (["0", "", "3"], "a\r\n\vb")
     assert "1 formula(s) in book.xlsx, first in A3" in caplog.text
     values, notes = read_table(path, **options, version=1).columns
-    assert (values[1], notes[0]) == ("0", "a_x000D_\nb")
+    assert (values[1], notes[0]) == ("0", "a_x000D_\n_x000B_b")
 
 
 def test_a_style_far_from_the_table_adds_no_cells(workbook, train, monkeypatch):
