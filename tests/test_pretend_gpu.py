@@ -94,12 +94,14 @@ def run_job(kind, folder, make=small_mlp, shape=(4,), **options):
         run.save(folder)
         assert run.certificate.versions["device"] == kind
         assert not gpu.unrepeatable
-        for predictor in ("deployed", "ensemble"):
+        has_posterior = run.certificate.bound is not None
+        for predictor in ("deployed", "ensemble")[: 1 + has_posterior]:
             gpu.calls.clear()
             there = run.outputs(test.tensors[0], predictor, device=kind)
             assert "linear" in gpu.calls
             torch.testing.assert_close(there, run.outputs(test.tensors[0], predictor))
-        assert run.outputs(test.tensors[0][:2], "randomized", device=kind).is_cpu
+        if has_posterior:
+            assert run.outputs(test.tensors[0][:2], "randomized", device=kind).is_cpu
         runtime = Runtime(device=gpu.device)
         loss = getattr(options.get("risk"), "loss", None)
         assert pb.recount(folder, make, rows, test, loss=loss, runtime=runtime, **groups).checked

@@ -13,6 +13,7 @@ model:
 prior:
   fraction: 0.7
 certificate:
+  tuned: the image size, the head and the prior's share were picked from trials on these images
   delta: 0.035
   # model.image_size in {112, 168, 224}, this hidden layer or none, prior.fraction in {0.6, 0.7}
   priors_tried: 12

@@ -17,6 +17,7 @@ augment:
   shift: 2.5
   flip: true
 certificate:
+  tuned: the network and its training were picked from trials on these images
   delta: 0.035
   # model.width in {32, 64}, and this training or AdamW for 20 or 60 epochs
   priors_tried: 6

@@ -13,6 +13,7 @@ posterior:
   epochs: 10
   lr: 40
 certificate:
+  tuned: the initialisation was designed after an earlier run had been certified
   delta: 0.035
   priors_tried: 288  # the grid in docs/benchmarks.md
   runs_tried: 32

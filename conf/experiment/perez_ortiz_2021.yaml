@@ -22,6 +22,7 @@ posterior:
     _target_: torch.optim.lr_scheduler.ConstantLR
     factor: 1
 certificate:
+  tuned: posterior.kl_weight was lowered after a run with the authors' default
   delta: 0.035
   priors_tried: 10  # an allowance for the search in which the paper chose its std
   runs_tried: 4
