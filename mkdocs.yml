@@ -48,7 +48,10 @@ nav:
       - tutorial.md
       - choosing.md
       - guarantee.md
+      - rows.md
       - risks.md
+      - decisions.md
+      - custom.md
   - Data and networks:
       - tables.md
       - text.md

@@ -23,7 +23,7 @@ BRIEF = ["prior.epochs=1", "posterior.epochs=1", "certificate.trials=200"]
 
 
 def make_samples(page, request):
-    if page in ("tables", "risks"):
+    if page in ("tables", "risks", "decisions"):
         for table in request.getfixturevalue("real_data")("tables").iterdir():
             shutil.copyfile(table, table.name)
     x, y = blobs().tensors
@@ -69,6 +69,7 @@ def run_commands(cli, text, overrides):
         "python",
         "extending",
         "custom",
+        "decisions",
     ],
 )
 def test_a_guide_runs(page, cli, request, monkeypatch):
