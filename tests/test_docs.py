@@ -189,7 +189,7 @@ def test_every_argument_is_described():
         if thing in (pb.PACBayesError, pb.Certificate, pb.PriorSettings, pb.PosteriorSettings):
             continue  # The last three have their fields in the manual.
         if hasattr(thing, "model_fields"):
-            arguments = set(thing.model_fields) - {"name"}
+            arguments = {field.alias or key for key, field in thing.model_fields.items()} - {"name"}
         else:
             arguments = set(inspect.signature(thing).parameters) - {"self"}
         assert arguments - described(thing) == set(), path
