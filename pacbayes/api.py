@@ -162,6 +162,13 @@ def fit(
         given |= {"groups": groups, "test_groups": test_groups, "subgroups": subgroups}
         task = as_task(split, test_set, unlabelled, **given)
         split = split_for(task, prior, regression=risk.regression)
+    elif any(
+        value is not None
+        for value in (test_set, unlabelled, groups, test_groups, time, subgroups, duplicates)
+    ) or split_seed not in (None, split.seed):
+        raise PACBayesError(
+            "A Split has its rows, groups, time and seed already. Give fit the rows instead."
+        )
     check_settings(risk := split.settled(risk), split, declared)
     if prior.statement or prior.kind == "pretrained":
         runtime = replace(runtime, feature_cache=cached)

@@ -58,3 +58,9 @@ def test_a_task_brings_its_test_rows_and_class_names():
     assert fitted.inputs["classes"] == list(fitted.certificate.classes) == ["no", "yes"]
     with pytest.raises(pb.PACBayesError, match="its own held-out rows"):
         quick_fit(train=task, test=test)
+
+
+@pytest.mark.parametrize("given", [{"test_set": blobs(9)}, {"time": True}, {"split_seed": 5}])
+def test_what_a_finished_split_would_ignore_is_refused(given):
+    with pytest.raises(pb.PACBayesError, match="A Split has its rows"):
+        pb.fit(small_mlp, pb.Split(blobs(), seed=0), **given)

@@ -138,9 +138,9 @@ def _scope(split: SplitRecord, ordered: bool) -> str:
         )
     else:
         about = f"new {unit} from the same source as these"
-    unseen = "copied subjects" if split.groups else "subjects that no column names"
+    unnamed = "subjects that no column names (only the same ones are then covered)"
+    unseen = "copied subjects" if split.groups else unnamed
     return (
-        f"The claims cover {about}; no check can see {unseen} (only the same ones are then "
-        "covered), a later change in the source, most synthetic rows, or copies among natural "
-        "repeats."
+        f"The claims cover {about}; no check can see {unseen}, a later change in the source, "
+        "most synthetic rows, or copies among natural repeats."
     )

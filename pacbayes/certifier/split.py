@@ -85,6 +85,7 @@ class SealedSplit:
             )
 
     def digests(self) -> Digests:
+        """What a certificate records of the split, its rows and its encoder."""
         return Digests(
             split=self.digest,
             prior_rows=self.prior_digest,

@@ -58,7 +58,7 @@ class TextEncoder(Encoder):
     """The mean over tokens. A row holds their ids and, under them, their attention mask."""
 
     def forward(self, rows: Tensor) -> Tensor:
-        lengths = rows[:, 1].long().cumprod(dim=1).sum(dim=1).clamp(min=1)
+        lengths = ((rows[:, 1] == 0).long().cumsum(dim=1) == 0).sum(dim=1).clamp(min=1)
         if torch.compiler.is_exporting():
             return self._pooled(rows[:, 0], lengths)
         # Most of a row is padding. How much is cut off depends on that row alone.
