@@ -100,7 +100,8 @@ def read_batch(
     table, beside = None, {}
     notation = {k: v for k, v in TableOptions(**notation).notation.items() if v is not None}
     if not isinstance(rows, str | os.PathLike):
-        if is_frame(rows) and (tabular or "frame_columns" in description):
+        records = isinstance(rows[0] if isinstance(rows, list) and rows else rows, Mapping)
+        if (records or is_frame(rows)) and (tabular or "frame_columns" in description):
             table = frame_like(rows, description) if tabular else read_frame(rows)
         inputs = encode_inputs(rows, description) if held else rows
     elif tabular:

@@ -86,6 +86,7 @@ def test_the_limit_is_the_binomial_one_on_the_predictions(cli, run):
     assert whole.at_least == pytest.approx(stats.beta.ppf(0.001 / 3, errors, 401 - errors))
     assert [test.name for test in subgroups] == ["subgroup sex=f", "subgroup sex=m"]
     assert pb.check(run, batch.drop(columns="y"), batch.y) == found
+    assert pb.check(run, batch.to_dict("records")) == found
     assert checked(cli, run, batch).returncode == 3
 
 
