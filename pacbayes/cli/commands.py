@@ -18,6 +18,10 @@ if TYPE_CHECKING:
 CONTRADICTED, MOVED, ABOVE_TARGET = 3, 4, 5
 """Exit statuses: labels refute the claim; inputs have moved; the claim is true but too weak."""
 CERTIFY_KEYS = ("split_seed", "prior.statement")
+TRAINING_KEYS = (
+    "data.test_fraction",
+    *(f"certificate.{key}" for key in ("also", "trials", "slack", "theorem")),
+)
 OTHER_FORMATS = (".xlsx", ".xls", ".parquet", ".json", ".tsv", ".npy", ".npz")
 
 
@@ -46,6 +50,8 @@ def certify(options: Namespace) -> None:
             raise unknown_key(
                 key, [*CERTIFY_KEYS, "risk", "risk.KEY", "data.KEY", "certificate.KEY"]
             )
+        if key in TRAINING_KEYS or (key == "split_seed" and not text.isdecimal()):
+            raise PACBayesError(f"certify has no use for {key}={text}. Leave it out.")
         try:  # Every value is text, which its setting then reads: a class called "no" stays that.
             values[key] = (
                 yaml.load(text.replace(":", ": "), yaml.BaseLoader) if text[:1] in "[{" else text
@@ -64,7 +70,7 @@ def certify(options: Namespace) -> None:
         as_risk({"name": "error"} | given.get("risk", {})),
         CertificateSettings(**given.get("certificate", {})),
         given.get("data", {}),
-        seed=int(given["split_seed"]) if given.get("split_seed", "").isdecimal() else None,
+        seed=int(given["split_seed"]) if "split_seed" in given else None,
         statement=values.get("prior.statement"),
     )
     result.save(options.output)

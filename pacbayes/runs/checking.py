@@ -19,7 +19,7 @@ from pacbayes.data.batches import Batch, read_batch
 from pacbayes.data.inputs import batch_doubts
 from pacbayes.data.labels import subgroup_names
 from pacbayes.data.tables.files import read_frame
-from pacbayes.runs.external import compared_columns, fingerprints, is_tabular
+from pacbayes.runs.external import as_cells, compared_columns, fingerprints
 from pacbayes.runs.folder import read_config
 from pacbayes.runs.result import Result, load
 from pacbayes.runs.shift import (
@@ -143,7 +143,8 @@ def check(
         cause = f"the batch or the run has too few {units(c)}" if stored else "the run has no bins"
         notes.append(f"The inputs were not checked in full: {cause} to compare.")
 
-    tests, enough = [], unseen <= LARGEST_UNSEEN_SHIFT
+    tests: list[Tested] = []
+    enough = unseen <= LARGEST_UNSEEN_SHIFT
     if scored := _labelled(Path(run).expanduser(), result, batch, sample, scores):
         tests, untested, enough = _tests(c, scored)
         notes += [f"Too few {units(c)} to test {listing(untested)}."] * bool(untested)
@@ -184,9 +185,9 @@ def _ask_model(result: Any, batch: Batch) -> tuple[Series, np.ndarray, Scores]:
         )
     else:
         outputs = model_outputs(result.model, rows, c.risk, c.classes)
-    if batch.table or is_tabular(rows):
+    if batch.table or (rows := as_cells(rows)) is not None:
         return *compared_columns(batch.table or read_frame(rows), description), {"prior": outputs}
-    return [], fingerprints(rows)[:, 0], {"prior": outputs}
+    return [], fingerprints(batch.inputs)[:, 0], {"prior": outputs}
 
 
 def _labelled(
@@ -222,7 +223,8 @@ def _labelled(
 
 def _tests(c: Certificate, scored: Scored) -> tuple[list[Tested], list[str], bool]:
     """Every bound of the deployed network, those with too few rows, and whether that is enough."""
-    predictor, counted = c.deployed.predictor, []
+    predictor = c.deployed.predictor
+    counted: list[tuple[Part, Any]] = []
     further = filter(None, (c.claim(predictor, name) for name in (*SIDE_CLAIMS, "subgroups")))
     claims: list[Any] = [c.deployed, *further]
     for claim in claims:

@@ -3,7 +3,7 @@
 Nothing here imports torch.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,13 @@ from pacbayes.certificate.record import CERTIFICATE_FILE, INPUTS_FILE, Caveat
 from pacbayes.certificate.split import Task, reading_of_repeats
 from pacbayes.certificate.verification import NEVER_CHECKED, Mismatches
 from pacbayes.data.answers import file_outputs, model_classes, model_outputs
-from pacbayes.data.screening import MAX_COLUMNS, MAX_ROWS, is_ordered, spaced
+from pacbayes.data.screening import (
+    MAX_COLUMNS,
+    MAX_ROWS,
+    check_not_interpolated,
+    is_ordered,
+    spaced,
+)
 from pacbayes.data.tables.files import read_frame, read_table
 from pacbayes.data.tables.load import table_task
 from pacbayes.data.tables.structure import TableOptions
@@ -108,7 +114,12 @@ def certify_file(
     task = _task(table, answers["label"], risk, keys)
     risk, described = risk.for_labels(continuous=not task.classes), task.description
     inputs = set(described["columns"]) - {described["label"], *described.get("not_compared", ())}
-    if not inputs - set(described.get("subgroups", ())) and task.duplicates == "both":
+    if not inputs - set(described.get("subgroups", ())) and task.duplicates != "natural":
+        if task.duplicates == "copies":
+            raise PACBayesError(
+                "data.duplicates=copies, but the file has no input columns by which to tell a "
+                "copy. Add them, or remove the copies yourself."
+            )
         task = replace(task, duplicates="natural", caveats=(*task.caveats, NO_INPUTS))
     outputs = file_outputs(task.train.inputs, answers, risk, task.classes, described)
     series = compared_columns(task.train.inputs, described)[0]
@@ -146,7 +157,7 @@ def certify_model(
 
 
 def recount_external(
-    run: str | Path, model: Any, rows: Any, *more: Any, **data: Any
+    run: str | Path, model: Any, rows: Any, test_set: Any = None, **data: Any
 ) -> Verification:
     """Certify again with the run's own settings, from its file or from the ``model`` and rows."""
     verified = verify(run)
@@ -165,7 +176,7 @@ def recount_external(
     else:
         data |= {"duplicates": None if c.split.duplicates == "both" else c.split.duplicates}
         again = certify_model(
-            model, rows, *more, c.risk, settings, seed=c.split.seed, **data
+            model, rows, test_set, c.risk, settings, seed=c.split.seed, **data
         ).certificate
     for name in ("classes", "split", "thresholds", "subgroups", "claims", "deployed"):
         found.compare(name, getattr(c, name), getattr(again, name), "recounting")
@@ -195,9 +206,9 @@ def _model_task(model: Any, rows: Any, risk: Risk, data: dict[str, Any]) -> tupl
     if not (isinstance(rows, tuple) and len(rows) == 2):
         raise PACBayesError("Give the rows of a model that is no nn.Module as (inputs, labels).")
     inputs, labels = rows
-    frame = inputs if (tabular := is_tabular(inputs)) else fingerprints(inputs)
+    frame = fingerprints(inputs) if (cells := as_cells(inputs)) is None else cells
     subgroups = data.get("subgroups")
-    vectors = {k: v for k in ("group", "time") if np.ndim(v := data.get(k))}
+    vectors = {k: v for k in ("group", "time") if np.ndim(v := data.get(k, 0))}
     vectors |= subgroups if isinstance(subgroups, Mapping) else {}
     table = read_frame(frame, {"label": labels} | vectors)
     label, *names = table.names[-1 - len(vectors) :]
@@ -212,7 +223,7 @@ def _model_task(model: Any, rows: Any, risk: Risk, data: dict[str, Any]) -> tupl
     outputs = model_outputs(model, inputs, risk, task.classes)
     if len(outputs) != len(table):
         raise PACBayesError(f"The model gave {len(outputs)} answers for {len(table)} rows.")
-    series = compared_columns(task.train.inputs, task.description)[0] if tabular else []
+    series = [] if cells is None else compared_columns(task.train.inputs, task.description)[0]
     return replace(task, train=replace(task.train, inputs=outputs[kept])), series
 
 
@@ -232,15 +243,26 @@ def compared_columns(table: Table, description: Mapping[str, Any]) -> tuple[Seri
     return series, values.keys(places.values())
 
 
-def is_tabular(inputs: Any) -> bool:
-    return is_frame(inputs) or (isinstance(inputs, np.ndarray) and inputs.ndim == 2)
+def as_cells(inputs: Any) -> Any:
+    """A frame or a matrix, if the inputs are one, and else None."""
+    if hasattr(inputs, "is_cuda") and inputs.ndim == 2:
+        return inputs.detach().cpu().double().numpy()
+    matrix = isinstance(inputs, np.ndarray) and inputs.ndim == 2
+    return inputs if matrix or is_frame(inputs) else None
 
 
-def fingerprints(inputs: Sequence[Any]) -> np.ndarray:
+def fingerprints(inputs: Any) -> np.ndarray:
     from joblib import hash as content_hash
 
-    rows = inputs.tolist() if np.ndim(inputs) == 1 and hasattr(inputs, "tolist") else inputs
-    return np.array([[int(digest(content_hash(row))[:12], 16) + 0.5] for row in rows])
+    rows = inputs.tolist() if getattr(inputs, "ndim", 0) == 1 else inputs
+    return np.array([[int(digest(content_hash(_plain(row)))[:12], 16) + 0.5] for row in rows])
+
+
+def _plain(row: Any) -> Any:
+    """Without tensors, whose hash would be that of all the rows that share their storage."""
+    if isinstance(row, Mapping | list | tuple):
+        return list(map(_plain, row.items() if isinstance(row, Mapping) else row))
+    return row.detach().cpu().double().numpy() if hasattr(row, "is_cuda") else row
 
 
 def _certified(
@@ -256,8 +278,13 @@ def _certified(
     inputs, rows = task.description | {"kind": "answers", "classes": list(task.classes)}, task.train
     first = np.flatnonzero(rows.first_copies())
     some, ordered = first[spaced(len(first), MAX_ROWS)], False
+    read = [values for _, values in series if not np.isnan(values).all()][:MAX_COLUMNS]
+    columns = np.nan_to_num(np.column_stack([*read, np.zeros(len(rows))]))
+    if task.classes and task.duplicates != "natural":
+        check_not_interpolated(columns, rows.labels, task.classes)
     if rows.times is None and rows.groups is None:
-        numbers, labels = rows.inputs[some, :MAX_COLUMNS], rows.labels[some]
+        numbers = np.column_stack([columns[some], rows.inputs[some, :MAX_COLUMNS]])
+        labels = rows.labels[some]
         if not task.classes:
             numbers, labels = np.column_stack([numbers, labels]), np.zeros(len(some), int)
         ordered = is_ordered(numbers, labels)

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from scipy import stats
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
@@ -254,3 +255,41 @@ def test_a_threshold_in_time_says_what_it_assumes_and_test_rows_only_check_it():
     assert "takes that period's rows as independent" in repr(result)
     assert result.certificate.claim("prior", "test_set") is None
     pb.verify(result.certificate)
+
+
+@pytest.mark.parametrize("form", ["matrix", "images", "pairs", "ragged"])
+def test_copies_are_seen_in_inputs_of_any_form(form):
+    rows = torch.randn(100, 4, generator=torch.Generator().manual_seed(0)).repeat(5, 1)
+    inputs = {
+        "matrix": rows,
+        "images": rows.reshape(500, 2, 2),
+        "pairs": [{"x": row} for row in rows],
+        "ragged": [row.tolist()[: 2 + int(row[0] > 0)] for row in rows],
+    }[form]
+    labels = (rows[:, 0] > 0).numpy() * 1
+    assert pb.certify_fixed(lambda _: labels, (inputs, labels)).certificate.split.distinct == 100
+
+
+def test_a_models_inputs_are_screened_as_in_training():
+    rng = np.random.default_rng(0)
+    real, labels = rng.normal(size=(640, 5)), np.r_[np.zeros(600, int), np.ones(540, int)]
+    rare, first = real[600:], rng.integers(40, size=500)
+    nearest = np.linalg.norm(rare[:, None] - rare, axis=2).argsort(1)[:, 1]
+    made = rare[first] + rng.random((500, 1)) * (rare[nearest[first]] - rare[first])
+    with pytest.raises(pb.PACBayesError, match="SMOTE"):
+        pb.certify_fixed(lambda _: labels, (np.vstack([real, made]), labels))
+    labels = rng.integers(2, size=640)
+    for inputs, ordered in ((real, False), (real.cumsum(0), True)):
+        scope = pb.certify_fixed(lambda _: labels, (inputs, labels)).certificate.scope
+        assert ("not in random order" in scope) == ordered
+
+
+@pytest.mark.parametrize(
+    "setting",
+    ["data.duplicates=copies", "split_seed=-3", "data.test_fraction=0.5", "certificate.trials=9"],
+)
+def test_a_setting_that_could_have_no_effect_is_refused(cli, setting):
+    pd.DataFrame({"y": list("ab") * 50, "guess": list("ab") * 50}).to_csv("a.csv", index=False)
+    done = cli("certify", "a.csv", "--label", "y", "--prediction", "guess", "-o", "run", setting)
+    assert done.returncode == 1
+    assert setting in done.stderr
