@@ -242,7 +242,7 @@ def certify_fixed(
             exported. Or anything with ``predict`` or ``predict_proba``, or a function of a batch
             that gives answers or probabilities. The run does not hold such a model.
         rows: ``(inputs, labels)`` or, for a module, a Dataset. Unless the model lists its
-            ``classes_``, its outputs are taken to be in the classes' sorted order.
+            ``classes_``, its outputs are taken to be in the classes' order: sorted, case aside.
         test_set: further held-out rows, which can contradict the claim.
         statement: your words on why the model never saw ``rows``, for the certificate.
         **options: those arguments of ``fit`` that do not speak of training. A capped risk needs

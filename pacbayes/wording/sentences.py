@@ -81,8 +81,9 @@ def beside_headline(c: Certificate) -> list[str]:
     """The deployed network's claims that hold by themselves."""
     sentences, opening = [], f"Separately, with {confidence(c.delta)} confidence,"
     balanced, subgroups = (c.claim(c.deployed.predictor, t) for t in ("balanced", "subgroups"))
-    if balanced and balanced.bound < c.deployed.bound:
-        sentences.append(f"{opening} its balanced error is at most {percent(balanced.bound)}.")
+    if balanced:  # Whether it is the lower or not, or the choice would have to be paid for.
+        bound = percent(balanced.bound)
+        sentences.append(f"{opening} its balanced error is at most {bound}. {EACH_ALONE}")
     if subgroups:
         bounds = "; ".join(f"{p.name}: {certified(p.bound, c.risk)}" for p in subgroups.parts)
         what = "error" if c.deployed.parts else c.risk.description
