@@ -1,7 +1,9 @@
-"""NumPy files, read without pickles: inputs ``x``, labels ``y`` and perhaps ``groups``."""
+"""NumPy and IDX files, read without pickles: inputs ``x``, labels ``y`` and perhaps ``groups``."""
 
+import gzip
 import logging
 import math
+import struct
 import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -30,6 +32,7 @@ from pacbayes.data.labels import (
 from pacbayes.data.tables.cells import value_key
 from pacbayes.data.tables.table import Column, check_file, parsing
 from pacbayes.support.errors import PACBayesError, listing
+from pacbayes.support.files import read_file
 
 log = logging.getLogger(__name__)
 
@@ -51,12 +54,36 @@ def read_npz(path: Path, names: Sequence[str], *, optional: Sequence[str] = ()) 
                 f"{path} holds {listing(list(members)) or 'nothing'}, but needs "
                 f"{listing(names)}. {_SAVE}"
             )
-        return {name: _read_array(path, archive.open(at)) for name, at in found.items() if at}
+        return {name: _read_npy(path, archive.open(at)) for name, at in found.items() if at}
 
 
-def read_npy(path: Path) -> np.ndarray:
-    with parsing(path, "an npy file"):
-        return _read_array(path, path.open("rb"))
+def read_array(path: Path) -> np.ndarray:
+    """The inputs in an npz, npy or IDX file."""
+    start = read_file(path, limit=6)
+    if start.startswith(b"PK"):
+        return read_npz(path, ("x",))["x"]
+    if start.startswith(b"\x93NUMPY"):
+        with parsing(path, "an npy file"):
+            return _read_npy(path, path.open("rb"))
+    if start.startswith((b"\0\0\x08", b"\x1f\x8b")):
+        return read_idx(path)
+    raise PACBayesError(
+        f"{path} is not in a format that this network reads. Give an npz, npy or IDX file or, "
+        "for a network that reads images, an image or a folder of them."
+    )
+
+
+def read_idx(path: Path) -> np.ndarray:
+    """An IDX file of unsigned bytes, gzipped or not, whatever its name says."""
+    advice = "Put a complete copy there, or delete it to have it downloaded."
+    with parsing(path, "an IDX file of bytes", advice):
+        content = path.read_bytes()
+        if content[:2] == b"\x1f\x8b":
+            content = gzip.decompress(content)
+        if content[:3] != b"\0\0\x08":
+            raise ValueError("its header is wrong")
+        shape = struct.unpack_from(f">{content[3]}I", content, 4)
+        return np.frombuffer(content, np.uint8, offset=4 + 4 * len(shape)).reshape(shape)
 
 
 def conform(array: np.ndarray, description: Mapping[str, Any], *, source: object) -> Inputs:
@@ -98,7 +125,7 @@ def scaled_pixels(pixels: np.ndarray, white: int, positions: Sequence[int]) -> T
     return torch.from_numpy(pixels[positions].astype(np.float32, order="C") / white)
 
 
-def _read_array(path: Path, stream: Any) -> np.ndarray:
+def _read_npy(path: Path, stream: Any) -> np.ndarray:
     npy = np.lib.format
     with stream:
         old = npy.read_magic(stream) == (1, 0)

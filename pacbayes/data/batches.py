@@ -108,7 +108,7 @@ def read_batch(
         table = read_like(Path(rows), description, sheet=sheet, encoding=encoding, prefix="--")
         inputs = torch.from_numpy(encode(table, description, notation=notation)) if held else table
     else:
-        inputs, names = read_inputs(rows, description)
+        inputs, names = read_inputs(Path(rows), description)
         beside = _stored_beside(Path(rows).expanduser(), names)
     beside |= {role: np.asarray(values) for role, values in given.items() if values is not None}
     for role, values in beside.items():

@@ -1,10 +1,8 @@
 """The public data sets: digits, MNIST, Fashion-MNIST and CIFAR-10."""
 
 import contextlib
-import gzip
 import io
 import os
-import struct
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -15,8 +13,7 @@ import torch
 
 from pacbayes.certificate.split import Task
 from pacbayes.certifier.rows import LazyInputs, Rows, describe
-from pacbayes.data.arrays import scaled_pixels
-from pacbayes.data.tables.table import parsing
+from pacbayes.data.arrays import read_idx, scaled_pixels
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.files import read_file
 
@@ -120,19 +117,6 @@ def _cifar_rows(paths: list[Path]) -> Rows:
     pixels = partial(scaled_pixels, records[:, 1:].reshape(-1, 3, 32, 32), 255)
     labels = torch.from_numpy(records[:, 0].astype(np.int64))
     return Rows(LazyInputs(pixels, torch.arange(len(labels))), labels)
-
-
-def read_idx(path: Path) -> np.ndarray:
-    """An IDX file of unsigned bytes, gzipped or not, whatever its name says."""
-    advice = "Put a complete copy there, or delete it to have it downloaded."
-    with parsing(path, "an IDX file of bytes", advice):
-        content = path.read_bytes()
-        if content[:2] == b"\x1f\x8b":
-            content = gzip.decompress(content)
-        if content[:3] != b"\0\0\x08":
-            raise ValueError("its header is wrong")
-        shape = struct.unpack_from(f">{content[3]}I", content, 4)
-        return np.frombuffer(content, np.uint8, offset=4 + 4 * len(shape)).reshape(shape)
 
 
 def _find(base: Path, title: str, file: str) -> Path | None:

@@ -11,15 +11,13 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from pacbayes.certifier.rows import Inputs, LazyInputs
-from pacbayes.data.arrays import conform, read_npy, read_npz
-from pacbayes.data.builtin import read_idx
+from pacbayes.data.arrays import conform, read_array
 from pacbayes.data.datasets import as_inputs
 from pacbayes.data.images import SUFFIXES, find_images, lazy_images
 from pacbayes.data.packing import frame_numbers, packed_inputs
 from pacbayes.data.tables.table import is_frame
 from pacbayes.data.text import as_texts, tokenize
 from pacbayes.support.errors import PACBayesError
-from pacbayes.support.files import read_file
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +55,7 @@ def read_inputs(
         images = find_images(path) if path.is_dir() else {path.name: path}
         files, resize = list(images.values()), description.get("resize")
         return lazy_images(files, description["shape"], resize), list(images)
-    inputs = conform(_read_array(path), description, source=path)
+    inputs = conform(read_array(path), description, source=path)
     return inputs, [str(row) for row in range(len(inputs))]
 
 
@@ -108,17 +106,3 @@ def _check_takes_images(path: Path, description: Mapping[str, Any]) -> None:
             "This network was trained on arrays, and images reach it as pixels in [0, 1]. If its "
             "inputs were scaled in another way, give an npz file."
         )
-
-
-def _read_array(path: Path) -> np.ndarray:
-    start = read_file(path, limit=6)
-    if start.startswith(b"PK"):
-        return read_npz(path, ("x",))["x"]
-    if start.startswith(b"\x93NUMPY"):
-        return read_npy(path)
-    if start.startswith((b"\0\0\x08", b"\x1f\x8b")):
-        return read_idx(path)
-    raise PACBayesError(
-        f"{path} is not in a format that this network reads. Give an npz, npy or IDX file or, "
-        "for a network that reads images, an image or a folder of them."
-    )

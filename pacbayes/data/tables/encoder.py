@@ -17,6 +17,7 @@ import numpy as np
 
 from pacbayes.data.tables.cells import (
     FIRST_YEAR,
+    clean,
     is_missing,
     is_quantity,
     lacks_quantity,
@@ -105,7 +106,30 @@ def _named_like(table: Table, description: Mapping[str, Any]) -> Table:
     if named and layout != table.names:
         log.warning(f"Columns were matched by position, as {table.source} has no header.")
     order = np.argsort(list(map(int, table.names))) if numbered else range(len(layout))
-    return replace(table, names=layout, columns=[table.columns[at] for at in order])
+    table = replace(table, names=layout, columns=[table.columns[at] for at in order])
+    if description["label"] in layout[1:] and description.get("classes") and table.version > 1:
+        _check_not_shifted(table, description)
+    return table
+
+
+def _check_not_shifted(table: Table, description: Mapping[str, Any]) -> None:
+    """Rows that start with their number and leave out the label have just as many cells."""
+    first, at = table.columns[0], table.names.index(description["label"])
+    is_input = any(entry["column"] == table.names[0] for entry in description.get("inputs", ()))
+    numbered = is_input and len(first.values) == len(table) and first.matches(r"^\d+$").all()
+    # One value throughout may stand in for the labels.
+    varied = numbered and len(table.columns[at].values) > 1
+    if varied and (odd := ~_may_be_labels(table.columns[at], description)).mean() > 0.5:
+        raise PACBayesError(
+            f"{table.cell(int(odd.argmax()), at)} is no class, and the rows seem to start with "
+            "their numbers. Remove those, or add a header."
+        )
+
+
+def _may_be_labels(column: Column, description: Mapping[str, Any]) -> np.ndarray:
+    if keys := {value_key(clean(name)) for name in description.get("classes") or ()}:
+        return column.map(lambda cell: is_missing(cell) or value_key(cell) in keys)
+    return column.map(lambda cell: is_missing(cell) or is_quantity(cell))
 
 
 def _layouts(description: Mapping[str, Any]) -> dict[int, list[str]]:
@@ -121,10 +145,8 @@ def _without_trailing_delimiter(table: Table, description: Mapping[str, Any]) ->
     if not full or not short or full[:-1] == short:
         return table
     [extra] = set(full) - set(short)
-    column, classes = table.columns[full.index(extra)], description.get("classes")
-    keys = {"", *map(value_key, classes or ())}
-    fits = column.map(lambda cell: value_key(cell) in keys or (not classes and is_quantity(cell)))
-    if extra != description["label"] or fits.all():
+    column = table.columns[full.index(extra)]
+    if extra != description["label"] or _may_be_labels(column, description).all():
         raise PACBayesError(
             f"{table.source} has no header, and every row ends in an empty cell. Either that is "
             f"a missing {full[-1]!r}, or the rows leave out {extra!r}. Add a header."

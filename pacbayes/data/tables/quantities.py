@@ -45,6 +45,7 @@ Spellings = Mapping[str, str]
 _SPELLINGS: dict[str, Spellings] = {
     "number": {
         r"(^|\d)[²³¹⁰-₉]": "?",  # Unicode's normal form would make 103 of 10³.
+        r"^[–‐‑](\d)": r"-\1",
         **{rf"^{code} ?(.*\d)$|^(.*\d) ?{code}$": rf"{s}\1\2" for s, code in CURRENCIES.items()},
     },
     "date": {

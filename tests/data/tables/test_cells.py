@@ -15,7 +15,17 @@ def readings(cell, kind):
 
 
 @pytest.mark.parametrize(
-    "cell", ["-1234.5", "-1,234.5", "-1.234,5", "−1 234,5", "(1'234.50)", "1234,5-", "-$1.2345e3"]
+    "cell",
+    [
+        "-1234.5",
+        "-1,234.5",
+        "-1.234,5",
+        "−1 234,5",
+        "(1'234.50)",
+        "1234,5-",
+        "–1234.5",
+        "-$1.2345e3",
+    ],
 )
 def test_spellings_of_one_number(cell):
     assert readings(cell, "number") == {-1234.5}

@@ -94,6 +94,13 @@ def test_a_trailing_comma_does_not_shift_rows_without_a_header(train, read):
         read(task, "a,1,\n")
 
 
+def test_row_numbers_do_not_shift_rows_without_a_header(train, read):
+    task = train(table(u=lambda row: row / 2, v=lambda row: row / 4))
+    assert read(task, "1,2,a\n3,4,?\n") == read(task, "1,2,0\n3,4,0\n") == [[1, 2], [3, 4]]
+    with pytest.raises(PACBayesError, match=r"'2' in row 1, column 'y' .* is no class"):
+        read(task, "0,5,2\n1,3,4\n")
+
+
 def test_hundreds_of_categories_are_kept(train):
     task = train(table(rows=6000, v=lambda row: f"shop {row % 300}"))
     assert len(task.train.inputs.unique()) == 300 and task.train.inputs.min() == 1
