@@ -109,6 +109,8 @@ def certify_file(
     how["header"] = how["header"] and how["header"] == "true"
     table = read_table(path, **how, prefix="data.", expected=[answers["label"]])
     columns = [name for name in (answers["prediction"], *answers["score"]) if name is not None]
+    for name in columns:
+        table.find(name, option="--score" if name in answers["score"] else "--prediction")
     drop = keys.get("drop") or []
     keys["drop"] = [*columns, *(drop if isinstance(drop, list) else [drop])]
     task = _task(table, answers["label"], risk, keys)

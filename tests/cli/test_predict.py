@@ -5,6 +5,7 @@ import io
 import json
 import shutil
 import sys
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -63,8 +64,10 @@ def test_scrambling_a_tables_bound_rows_leaves_the_prior_alone(cli, prior):
     task = Task(train=Sample(None, np.zeros(300)), seed=0)
     prior_rows, bound_rows, *_ = divide(task, lambda rows: first.split.fraction)
     assert first.n == len(bound_rows) < 300
-    assert certificate(bound_rows, "b").digests.prior == first.digests.prior
-    assert certificate(prior_rows[:1], "c").digests.prior != first.digests.prior
+    # These rows repeat, so the prior's digest also seals how many distinct ones the bound has.
+    learnt = itemgetter("prior.safetensors", "inputs.json")
+    assert learnt(certificate(bound_rows, "b").files) == learnt(first.files)
+    assert learnt(certificate(prior_rows[:1], "c").files) != learnt(first.files)
 
 
 def test_predictions_name_their_classes_and_their_guarantee(cli, whole_runs):
