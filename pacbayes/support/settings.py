@@ -39,9 +39,10 @@ def explain(error: ValidationError, *, prefix: str, known: Iterable[str]) -> PAC
     key = str(fault["loc"][0])
     if fault["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
         return unknown_key(key, known, prefix=prefix)
-    if fault["type"] == "missing":
+    if fault["type"] == "missing" and len(fault["loc"]) == 1:
         return PACBayesError(f"{prefix}{key} is not set. Add {prefix}{key}=… to the command.")
     reason = fault["msg"].replace("Input should", "it must").removeprefix("Value error, ")
+    reason = reason.replace("Field required", "it has too few items")
     return PACBayesError(f"{prefix}{key}={fault['input']!r} is not allowed: {reason}.")
 
 
