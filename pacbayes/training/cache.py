@@ -42,17 +42,17 @@ STORED_MODULES = {
 
 
 def network_key(network: nn.Module) -> str | None:
-    """A network's tensors, options and source. It names checkpoints, so it outlives upgrades."""
-    met: list[Any] = []
-    description = _describe_network(network, met)
-    return digest(*description, _users_sources(met)) if all(map(_has_source, met)) else None
+    """A network's tensors, options and source. An upgrade of ours leaves it unchanged."""
+    objects: list[Any] = []
+    description = _describe_network(network, objects)
+    return digest(*description, _users_sources(objects)) if all(map(_has_source, objects)) else None
 
 
 def code_key(value: object) -> str | None:
     """Any objects, with their state and the source that they run, libraries' and ours included."""
-    met: list[Any] = []
-    parts, done = [_describe(value, met, 12)], set()
-    for item in met:  # It grows as we go.
+    objects: list[Any] = []
+    parts, done = [_describe(value, objects, 12)], set()
+    for item in objects:  # It grows as we go.
         if id(item) in done:
             continue
         done.add(id(item))
@@ -60,14 +60,14 @@ def code_key(value: object) -> str | None:
         if not _has_source(item) or getattr(item, "__module__", None) == "__main__":
             return None
         if isinstance(item, nn.Module):
-            parts.append(_describe_network(item, met))
+            parts.append(_describe_network(item, objects))
         elif inspect.ismethod(item):
-            parts.append(_describe((item.__func__, item.__self__), met))
+            parts.append(_describe((item.__func__, item.__self__), objects))
         elif not hasattr(item, "__dict__") and not isinstance(item, Mapping | Set | list | tuple):
             parts.append(re.sub("0x[0-9a-fA-F]+", "", repr(item)))
-    files = {*map(_path, _modules(met)), *PACKAGE.glob("training/*.py")}
+    files = {*map(_path, _modules(objects)), *PACKAGE.glob("training/*.py")}
     software = sorted(bytes_digest(path.read_bytes()) for path in files)
-    return digest(parts, _users_sources(met), software, torch.__version__)
+    return digest(parts, _users_sources(objects), software, torch.__version__)
 
 
 def _has_source(item: Any) -> bool:
@@ -79,11 +79,11 @@ def _has_source(item: Any) -> bool:
     return not captures and (imported or _path(module).is_file())
 
 
-def _describe_network(network: nn.Module, met: list[Any]) -> tuple[object, ...]:
-    met += (kind for module in network.modules() for kind in type(module).__mro__)
+def _describe_network(network: nn.Module, objects: list[Any]) -> tuple[object, ...]:
+    objects += (kind for module in network.modules() for kind in type(module).__mro__)
     trainable = [name for name, p in network.named_parameters() if p.requires_grad]
     options = [
-        (name, _describe(type(module), met), _describe(_options(module), met))
+        (name, _describe(type(module), objects), _describe(_options(module), objects))
         for name, module in network.named_modules(remove_duplicate=False)
     ]
     return arrays_digest(as_arrays(network=tensors(network))), trainable, options
@@ -96,17 +96,17 @@ def _options(module: nn.Module) -> dict[str, object]:
     return options | {f"hook {number}": hook for number, hook in enumerate(hooks)}
 
 
-def _describe(value: object, met: list[Any], depth: int = 6) -> object:
-    """``value`` as JSON with no addresses. ``met`` collects the objects on the way."""
+def _describe(value: object, objects: list[Any], depth: int = 6) -> object:
+    """``value`` as JSON with no addresses. The ``objects`` in it are added to that list."""
     if value is None or isinstance(value, int | float | str | Enum | Path | torch.dtype):
         return repr(value)
     if isinstance(value, torch.Tensor | np.ndarray | np.generic):
         return digest(repr(value.tolist()))
-    met.append(value)
+    objects.append(value)
     if isinstance(value, type):
         moved = value.__module__.startswith("pacbayes.") and STORED_MODULES.get(value.__name__)
         return f"{moved or value.__module__}.{value.__qualname__}"
-    inner = partial(_describe, met=met, depth=depth - 1)
+    inner = partial(_describe, objects=objects, depth=depth - 1)
     if not depth or isinstance(value, nn.Module) or inspect.ismodule(value):
         return getattr(value, "__name__", type(value).__qualname__)
     if isinstance(value, Mapping):
@@ -123,19 +123,19 @@ def _describe(value: object, met: list[Any], depth: int = 6) -> object:
     return inner((type(value), getattr(value, "__name__", None), getattr(value, "__dict__", None)))
 
 
-def _users_sources(met: list[Any]) -> list[str]:
+def _users_sources(objects: list[Any]) -> list[str]:
     """The file and the numeric constants of each of the user's modules behind these objects."""
     sources = []
-    for module in filter(_is_users, _modules(met)):
+    for module in filter(_is_users, _modules(objects)):
         constants = {k: v for k, v in vars(module).items() if type(v) in (int, float)}
         sources.append(repr((bytes_digest(_path(module).read_bytes()), _describe(constants, []))))
     return sorted(sources)
 
 
-def _modules(met: list[Any]) -> set[ModuleType]:
+def _modules(objects: list[Any]) -> set[ModuleType]:
     """The modules that define these objects, and the user's modules that those draw on."""
     found: set[ModuleType] = set()
-    pending = list(map(inspect.getmodule, met))
+    pending = list(map(inspect.getmodule, objects))
     while pending:
         module = pending.pop()
         if module is not None and module not in found and _path(module).is_file():

@@ -111,11 +111,9 @@ def build(
         try:
             network = eval_copy(network)
         except (RuntimeError, TypeError) as error:
-            reason = first_line(error)
-            raise PACBayesError(f"The network cannot be copied: {reason}") from error
-        network, declared = _make_plain(
-            _with_logits(network.to("cpu").float(), example), unwrap=unwrap
-        )
+            raise PACBayesError(f"The network cannot be copied: {first_line(error)}") from error
+        network = _with_logits(network.to("cpu").float(), example)
+        network, declared = _make_plain(network, unwrap=unwrap)
         network.eval()
         if classifier:
             network = _with_two_logits(network, example)
@@ -175,10 +173,10 @@ def _with_two_logits(network: nn.Module, example: Tensor) -> nn.Module:
     # A linear head with two outputs allows fast sampling, so prefer it if it is the same function.
     with suppress(Exception):
         probe = jittered(wrapped, [name for name, _ in wrapped.named_parameters()])
-        got = signature(_widened(probe.get_submodule("network")), example)
+        got = signature(_with_two_output_head(probe.get_submodule("network")), example)
         wanted = signature(probe, example)
         if got.shape == wanted.shape and torch.allclose(got, wanted, rtol=1e-4, atol=1e-6):
-            return _widened(network)
+            return _with_two_output_head(network)
     return wrapped
 
 
@@ -194,7 +192,7 @@ def _is_probability(network: nn.Module, rows: Tensor) -> bool:
     return True
 
 
-def _widened(network: nn.Module) -> nn.Module:
+def _with_two_output_head(network: nn.Module) -> nn.Module:
     network = eval_copy(network)
     head = [m for m in network.modules() if isinstance(m, nn.Linear) and m.out_features == 1][-1]
     for name, parameter in list(head.named_parameters()):
@@ -211,11 +209,8 @@ def is_classifier(risk: Risk) -> bool | None:
 
 def logit_reader(network: nn.Module, example: Tensor, risk: Risk) -> Callable[[Tensor], Tensor]:
     """What makes logits of the network's outputs: a logarithm, if it ends in a softmax."""
-    return (
-        _logarithm
-        if risk.classifies and gives_probabilities(network, example)
-        else torch.Tensor.float
-    )
+    probabilities = risk.classifies and gives_probabilities(network, example)
+    return _logarithm if probabilities else Tensor.float
 
 
 def _logarithm(probabilities: Tensor) -> Tensor:

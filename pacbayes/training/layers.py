@@ -8,7 +8,7 @@ plain formulas instead, and leaves their fusing to the compiler. The certifier u
 import math
 import random
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -58,23 +58,21 @@ class GaussianParameter(nn.Module):
     """
 
     family: Family = "gaussian"
-    prior_mean: Tensor
-    prior_std: Tensor
 
     def __init__(self, prior_mean: Tensor, prior_std: Tensor | float) -> None:
         super().__init__()
         mean = prior_mean.detach().clone(memory_format=torch.contiguous_format)
         std = torch.as_tensor(prior_std).detach().to(mean, copy=True)
         check_std(std, "a Gaussian parameter")
-        self.register_buffer("prior_mean", mean)
-        self.register_buffer("prior_std", std)
+        self.prior_mean = nn.Buffer(mean)
+        self.prior_std = nn.Buffer(std)
         self.shift = nn.Parameter(torch.zeros_like(mean))
         self.log_ratio = nn.Parameter(torch.zeros_like(mean))
         self.stretch: StdFactor | None = None  # Stored checkpoints hold it under this name.
 
     @property
     def unit(self) -> Tensor:
-        """The prior's std as learnt so far. The posterior moves with it, so KL does not."""
+        """The prior's std as learnt so far. The posterior scales with it, so KL is unchanged."""
         return self.prior_std if self.stretch is None else self.prior_std * self.stretch()
 
     @property
@@ -114,8 +112,6 @@ class LaplaceParameter(GaussianParameter):
 
 
 PARAMETERS = {kind.family: kind for kind in (GaussianParameter, LaplaceParameter)}
-
-
 STOCK_MODULES = (__name__, "pacbayes.training.posterior")
 METHODS = ("forward", "__call__", "after_stem", "kl", "with_draws", "mean", "std", "variance")
 
@@ -138,7 +134,6 @@ def refuse_overrides(network: nn.Module) -> None:
 
 Draws = Mapping[Any, Tensor]
 """A value for each GaussianParameter."""
-Layer = TypeVar("Layer", bound="GaussianLayer")
 
 
 class GaussianLayer(nn.Module):
@@ -156,16 +151,6 @@ class GaussianLayer(nn.Module):
         self.bias = None if plain.bias is None else GaussianParameter(plain.bias, std)
         # Kept for its shape and options. In a tuple, so that its tensors are not this module's.
         self.template = (plain,)
-
-    @classmethod
-    def replacing(
-        cls: type[Layer], plain: Any, weight: GaussianParameter, bias: GaussianParameter | None
-    ) -> Layer:
-        """The layer that does what ``plain`` does, with this ``weight`` and ``bias``."""
-        layer = cls.__new__(cls)
-        GaussianLayer.__init__(layer, plain, None)
-        layer.weight, layer.bias = weight, bias
-        return layer
 
     def kl(self) -> Tensor:
         """KL to the prior, summed over the weight and the bias. It is differentiable."""
@@ -287,17 +272,15 @@ class Sampler:
         return layer.with_draws(x, draws)
 
 
-def draw_with_kl(gaussian: GaussianParameter, noise: Tensor) -> tuple[Tensor, Tensor]:
+def draw_with_kl(g: GaussianParameter, noise: Tensor) -> tuple[Tensor, Tensor]:
     """``mean + std * noise`` and ``kl()``, sharing their passes over the weights."""
-    g = gaussian
     if torch.compiler.is_compiling() or g.family != "gaussian":
         return g.mean + g.std * noise, g.kl()
     return _DrawWithKL.apply(g.shift, g.log_ratio, g.prior_mean, g.unit, noise)
 
 
-def moments_with_kl(gaussian: GaussianParameter) -> tuple[Tensor, Tensor, Tensor]:
+def moments_with_kl(g: GaussianParameter) -> tuple[Tensor, Tensor, Tensor]:
     """``mean``, ``variance`` and ``kl()``, likewise."""
-    g = gaussian
     if torch.compiler.is_compiling():
         return g.mean, g.variance, g.kl()
     return _MomentsWithKL.apply(g.shift, g.log_ratio, g.prior_mean, g.unit)

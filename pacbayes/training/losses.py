@@ -23,7 +23,7 @@ class Losses(nn.Module):
     """Whether the surrogate stands in for the 0-1 error, as the posterior's settings choose."""
     image_smoothing = 0.0
     """The default label smoothing for images."""
-    committee_leeway = 0.0
+    committee_tolerance = 0.0
     """A committee keeps a later epoch whose validation loss is within this share of the lowest."""
 
     def __init__(self, risk: Any, rows: Rows) -> None:
@@ -49,21 +49,19 @@ class Losses(nn.Module):
 
 class _Error(Losses):
     # A member's loss rises from overconfidence long before the committee's error does.
-    zero_one, image_smoothing, committee_leeway = True, 0.1, 0.1
+    zero_one, image_smoothing, committee_tolerance = True, 0.1, 0.1
 
 
 class _ClassError(Losses):
     zero_one = True
-    log_shares: Tensor
-    weights: Tensor
 
     def __init__(self, risk: Any, rows: Rows) -> None:
         super().__init__(risk, rows)
         self.labels, self.groups = rows.labels, rows.groups
         counts = rows.labels.bincount(minlength=len(risk.classes))
         shares = (counts + 0.5) / (counts + 0.5).sum()
-        self.register_buffer("log_shares", shares.log(), persistent=False)
-        self.register_buffer("weights", len(rows) / (counts * len(counts)), persistent=False)
+        self.log_shares = nn.Buffer(shares.log(), persistent=False)
+        self.weights = nn.Buffer(len(rows) / (counts * len(counts)), persistent=False)
 
     def fitting(self, outputs: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
         # Logit adjustment (Menon et al. 2021). Unlike weights, it does not make a few rare rows
@@ -74,7 +72,7 @@ class _ClassError(Losses):
         return (losses * self.weights[labels]).mean()
 
     def sample_size(self, n: int) -> int:
-        """The classes weigh the same, and each pays the whole KL over its own rows or subjects."""
+        """The classes weigh the same, and each one's bound divides KL by its own sample size."""
         labels, groups = self.labels, self.groups
         if groups is not None:
             labels = torch.stack([labels, groups]).unique(dim=1)[0]
@@ -83,16 +81,13 @@ class _ClassError(Losses):
 
 
 class _Cost(Losses):
-    costs: Tensor
-    gains: Tensor
-
     def __init__(self, risk: Any, rows: Rows) -> None:
         super().__init__(risk, rows)
         costs = torch.tensor(risk.table)
         gains = costs.amax(dim=1, keepdim=True) - costs
         gains /= gains.sum(dim=1)[rows.labels].mean().clamp(min=1e-12)
-        self.register_buffer("costs", costs / risk.ceiling, persistent=False)
-        self.register_buffer("gains", gains, persistent=False)
+        self.costs = nn.Buffer(costs / risk.ceiling, persistent=False)
+        self.gains = nn.Buffer(gains, persistent=False)
 
     def fitting(self, outputs: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
         # Each class's softmax tends to its expected gain, so argmax is the cheapest answer.
@@ -123,12 +118,12 @@ class _AbsoluteError(Losses):
 
     def __init__(self, risk: Any, rows: Rows) -> None:
         super().__init__(risk, rows)
-        self.spread, self.bend = float(rows.labels.double().std()) or 1.0, 0.05
+        self.spread, self.huber_delta = float(rows.labels.double().std()) or 1.0, 0.05
 
     def fitting(self, outputs: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
         scaled = _distance(outputs, labels) / self.spread
-        losses = F.huber_loss(scaled, torch.zeros_like(scaled), "none", self.bend)
-        return (losses / min(self.bend, 1)).mean()
+        losses = F.huber_loss(scaled, torch.zeros_like(scaled), "none", self.huber_delta)
+        return (losses / min(self.huber_delta, 1)).mean()
 
     def surrogate(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return (_distance(outputs, labels) / self.risk.ceiling).clamp(max=1)
@@ -137,7 +132,7 @@ class _AbsoluteError(Losses):
 class _SquaredError(_AbsoluteError):
     def __init__(self, risk: Any, rows: Rows) -> None:
         super().__init__(risk, rows)
-        self.bend = risk.ceiling / self.spread
+        self.huber_delta = risk.ceiling / self.spread
 
     def surrogate(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return super().surrogate(outputs, labels).square()
@@ -154,12 +149,10 @@ class _Within(Losses):
 class _Interval(Losses):
     """Pinball losses, which the median and the interval's two quantiles minimise."""
 
-    levels: Tensor
-
     def __init__(self, risk: Any, rows: Rows) -> None:
         super().__init__(risk, rows)
         self.spread, tail = float(rows.labels.double().std()) or 1.0, risk.max_miss / 2
-        self.register_buffer("levels", torch.tensor([0.5, tail, 1 - tail]), persistent=False)
+        self.levels = nn.Buffer(torch.tensor([0.5, tail, 1 - tail]), persistent=False)
 
     def fitting(self, outputs: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
         errors, levels = (labels[:, None] - outputs) / self.spread, self.levels[: outputs.shape[1]]

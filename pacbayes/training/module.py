@@ -18,7 +18,7 @@ from pacbayes.support.errors import PACBayesError, users_code
 from pacbayes.support.ranks import from_first_rank, rank, world_size
 from pacbayes.support.runtime import derive_seed, reseed
 from pacbayes.training.losses import losses_for
-from pacbayes.training.settings import TrainingSettings
+from pacbayes.training.settings import PosteriorSettings, PriorSettings
 
 Batch = tuple[Tensor, Tensor]
 Curves = list[dict[str, float]]
@@ -39,23 +39,17 @@ class TrainingModule(pl.LightningModule):
     warm_up: float
 
     def __init__(
-        self,
-        rows: Rows,
-        settings: TrainingSettings,
-        *,
-        risk: Risk,
-        batch_size: int,
-        epochs: int,
-        seed: int,
+        self, rows: Rows, settings: PriorSettings | PosteriorSettings, risk: Risk, seed: int
     ) -> None:
         super().__init__()
-        self.rows, self.settings, self.epochs, self.seed = rows, settings, epochs, seed
+        assert settings.batch_size and settings.epochs is not None
+        self.rows, self.settings, self.epochs, self.seed = rows, settings, settings.epochs, seed
         self.risk, self.losses = risk, losses_for(risk, rows)
         self.epoch_rows = min(len(rows), settings.epoch_rows or EPOCH_ROWS)
         # Batches are of nearly equal size, and big enough for BatchNorm on every rank.
-        most = max(self.epoch_rows // (2 * world_size()), 1)
-        self.steps_per_epoch = min(math.ceil(self.epoch_rows / batch_size), most)
-        self.total_steps = epochs * self.steps_per_epoch
+        max_steps = max(self.epoch_rows // (2 * world_size()), 1)
+        self.steps_per_epoch = min(math.ceil(self.epoch_rows / settings.batch_size), max_steps)
+        self.total_steps = self.epochs * self.steps_per_epoch
         self.curves: Curves = []
         self._values: dict[str, list[float]] = {}
         self._unread: dict[str, list[Tensor]] = {}
@@ -81,18 +75,15 @@ class TrainingModule(pl.LightningModule):
 
     def batch(self, rows: Rows, index: Tensor) -> Batch:
         """A copy, since a network may edit its input in place."""
-        labels = rows.labels[index]
-        return rows.inputs[
-            index
-        ], labels.float() if labels.is_floating_point() or self.risk.regression else labels
+        return rows.inputs[index], self._targets(rows.labels[index])
+
+    def _targets(self, labels: Tensor) -> Tensor:
+        return labels.float() if labels.is_floating_point() or self.risk.regression else labels
 
     def on_train_start(self) -> None:
         """Rows that fit go to the device once."""
-        inputs, labels = resident(self.rows.inputs, self.device), self.rows.labels
-        if isinstance(inputs, Tensor):
-            labels = (
-                labels.float() if labels.is_floating_point() or self.risk.regression else labels
-            ).to(inputs.device)
+        if isinstance(inputs := resident(self.rows.inputs, self.device), Tensor):
+            labels = self._targets(self.rows.labels).to(inputs.device)
             self.rows = replace(self.rows, inputs=inputs, labels=labels)
 
     def train_dataloader(self) -> "_Loader":
@@ -152,7 +143,7 @@ class TrainingModule(pl.LightningModule):
     def _measure(self, name: str, inputs: Tensor, labels: Tensor) -> None:
         outputs = self(inputs).float()
         values = {f"{self.trains}/{name}_loss": self.losses.fitting(outputs, labels)}
-        if self.risk.decision is not self.risk:  # Else there is no error before its threshold.
+        if self.risk.decision is not self.risk:  # Else it needs a threshold, chosen later.
             mean = float(self.risk.losses(outputs.nan_to_num().cpu(), labels.cpu()).double().mean())
             values[f"{self.trains}/{name}_error"] = outputs.new_tensor(self.risk.in_units(mean))
         # During a fit, loggers get these with the rest of the epoch's row.
@@ -177,12 +168,12 @@ class TrainingModule(pl.LightningModule):
         if not math.isfinite(value):
             raise self.diverged(f"its {name} is {value}")
 
-    def diverged(self, sign: str) -> PACBayesError:
-        """The error that says so."""
+    def diverged(self, symptom: str) -> PACBayesError:
+        """The error to raise when training has diverged."""
         rate = f"{self.trains}.{'optimizer.' if self.settings.optimizer else ''}lr"
         return PACBayesError(
-            f"Training the {self.trains} diverged: {sign}. Lower {rate}, or check the scale of "
-            "the inputs."
+            f"Training the {self.trains} diverged: {symptom}. Lower {rate}, or check the scale "
+            "of the inputs."
         )
 
     def end_of_epoch(self, averages: Mapping[str, float]) -> dict[str, float]:
@@ -246,7 +237,7 @@ class _Loader:
 
 
 def replay(curves: Curves, loggers: Iterable[Any]) -> None:
-    """Log the epochs that a checkpoint or the cache stands in for."""
+    """Log the curves of epochs that were loaded from a checkpoint or the cache."""
     for logger in loggers:
         for epoch, row in enumerate(curves, 1):
             logger.log_metrics(dict(row), epoch)

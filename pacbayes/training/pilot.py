@@ -65,13 +65,13 @@ def _forecasts(
 
     yield [total], Trials.of([expected(pilots, total)])
     if len(pilots) == 2:
-        right, wrong = map(_effort, pilots)
+        right, wrong = map(_allocation, pilots)
         first = min(max(round(total * right / (right + wrong)), 1), total - 1)
         forecast = [expected(pilots[:1], first), expected(pilots[1:], total - first)]
         yield [first, total - first], Trials.of(forecast)
 
 
-def _effort(pilot: Stratum) -> float:
-    """A sum of n·σ/√trials is least with trials in this proportion. No σ is taken for 0."""
+def _allocation(pilot: Stratum) -> float:
+    """A sum of n·σ/√trials is least with trials in this proportion. Smoothing keeps σ above 0."""
     rate = (pilot.histogram.get(1, 0) + 2) / (pilot.trials + 4)
     return (pilot.n**2 * rate * (1 - rate)) ** (1 / 3)

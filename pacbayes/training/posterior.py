@@ -31,6 +31,8 @@ from pacbayes.training.layers import (
     refuse_overrides,
 )
 
+log = logging.getLogger(__name__)
+
 
 class Features(Tensor):
     """A batch that has already been through the stem."""
@@ -123,7 +125,9 @@ def _swap_layers(body: nn.Sequential, gaussians: Mapping[str, GaussianParameter]
     for index, layer in enumerate(list(body)):
         if (weight := gaussians.get(f"{index}.weight")) is not None:
             kind = GaussianLinear if isinstance(layer, nn.Linear) else GaussianConv2d
-            body[index] = kind.replacing(layer, weight, gaussians.get(f"{index}.bias"))
+            swapped = body[index] = kind.__new__(kind)  # Its constructor would make a new layer.
+            GaussianLayer.__init__(swapped, layer, None)  # type: ignore[arg-type]
+            swapped.weight, swapped.bias = weight, gaussians.get(f"{index}.bias")
     return body
 
 
@@ -154,8 +158,6 @@ class _Functional(nn.Module):
         with torch.backends.cudnn.flags(enabled=False) if recurrent else nullcontext():
             return functional_call(self.network, weights, (x,), tie_weights=False)
 
-
-log = logging.getLogger(__name__)
 
 GIVEN_START = Caveat(
     kind="given_start",
@@ -191,8 +193,8 @@ def start_from(posterior: Posterior, source: Any) -> None:
 
 def start_caveats(posterior: Posterior, *held_out: object) -> list[Caveat]:
     """No program can tell which rows the given weights saw."""
-    doubtful = posterior.given_start and any(rows is not None for rows in held_out)
-    return [GIVEN_START] if doubtful else []
+    has_held_out = any(rows is not None for rows in held_out)
+    return [GIVEN_START] if posterior.given_start and has_held_out else []
 
 
 def _tensors(source: Any) -> Mapping[str, Tensor]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pacbayes import objectives
 from pacbayes.bounds.theorems import kl_bound
@@ -17,17 +17,12 @@ from pacbayes.support.runtime import QUIET, Runtime
 from pacbayes.training.cache import network_key
 from pacbayes.training.factory import logit_reader
 from pacbayes.training.layers import NoisePool, Sampler, refuse_overrides
-from pacbayes.training.losses import (
-    QUADRATURE,
-    clamped_cross_entropy,
-    rescaled,
-    smooth_zero_one,
-)
+from pacbayes.training.losses import QUADRATURE, clamped_cross_entropy, rescaled, smooth_zero_one
 from pacbayes.training.module import Batch, TrainingModule
 from pacbayes.training.posterior import Features, Posterior, start_from
 from pacbayes.training.settings import PosteriorSettings
 
-# No bound says anything beyond a few nats a row.
+# Every bound is vacuous once KL exceeds a few nats a row.
 DIVERGED_NATS_PER_ROW = 100
 STD_FACTOR_LR = 0.5
 
@@ -48,8 +43,6 @@ class PACBayesModule(TrainingModule):
 
     trains, monitor, warm_up = "posterior", "posterior/objective", 0.05
     settings: PosteriorSettings
-    running_risk: Tensor
-    quadrature: Tensor
 
     def __init__(
         self,
@@ -67,53 +60,46 @@ class PACBayesModule(TrainingModule):
         settings = settings or PosteriorSettings()
         if settings.start is not None:
             start_from(posterior, settings.start)
-        cut, learnt = posterior.prior.cut, posterior.prior.learnt
+        cut, learnt, risk = posterior.prior.cut, posterior.prior.learnt, posterior.prior.risk
         rows = split.bound_rows
         # Our step starts from the stem's outputs, computed once. A user's gets the raw rows.
         self.on_features = type(self).training_step is PACBayesModule.training_step
         if self.on_features:
             rows = replace(rows, inputs=cut.features(rows.inputs, runtime))
-        min_epochs, min_steps = (2, 60) if learnt else (10, 600)
-        epochs = max(min_epochs, min_steps // math.ceil(len(rows) / settings.batch_size))
-        epochs = epochs if settings.epochs is None else settings.epochs
-        risk = posterior.prior.risk
-        super().__init__(
-            rows, settings, risk=risk, batch_size=settings.batch_size, epochs=epochs, seed=seed
-        )
+        if settings.epochs is None:
+            min_epochs, min_steps = (2, 60) if learnt else (10, 600)
+            epochs = max(min_epochs, min_steps // math.ceil(len(rows) / settings.batch_size))
+            settings = settings.model_copy(update={"epochs": epochs})
+        super().__init__(rows, settings, risk, seed)
         self.posterior, self.n, self.delta = posterior, self.losses.sample_size(split.n), delta
-        self.register_buffer("quadrature", QUADRATURE.clone(), persistent=False)
+        self.quadrature = nn.Buffer(QUADRATURE.clone(), persistent=False)
 
         chosen = "lambda_" if settings.objective == "lambda" else settings.objective
         self.objective = getattr(objectives, chosen) if isinstance(chosen, str) else chosen
-        smooth = (
-            cut.linear_head
-            and self.objective is not objectives.elbo
-            and not settings.least_probability
-        )
-        self.surrogate: str | None = settings.surrogate or (
-            "zero_one" if smooth else "cross_entropy"
-        )
-        if not self.losses.zero_one:
-            if settings.surrogate or settings.least_probability:
-                key = "surrogate" if settings.surrogate else "least_probability"
-                raise PACBayesError(
-                    f"posterior.{key} sets what stands in for the 0-1 error, and "
-                    f"risk={risk.name} has its own. Leave it out."
-                )
-            self.surrogate = None
+        self.surrogate: str | None = settings.surrogate
+        if self.losses.zero_one:
+            log_loss = self.objective is objectives.elbo or settings.least_probability
+            default = "zero_one" if cut.linear_head and not log_loss else "cross_entropy"
+            self.surrogate = settings.surrogate or default
+        elif settings.surrogate or settings.least_probability:
+            key = "surrogate" if settings.surrogate else "least_probability"
+            raise PACBayesError(
+                f"posterior.{key} sets what stands in for the 0-1 error, and "
+                f"risk={risk.name} has its own. Leave it out."
+            )
         if self.surrogate == "zero_one" and not cut.linear_head:
             raise PACBayesError(
                 "posterior.surrogate=zero_one needs a network that visibly ends in a Gaussian "
                 "linear layer, and prior.family=gaussian. Use cross_entropy."
             )
-        # Far from a data-free prior the weights are noisy, and one draw a batch is too few.
+        # A data-free prior's weights are noisy, so one draw a batch gives too noisy a gradient.
         per_row = (settings.sampling or ("per_batch" if learnt else "per_row")) == "per_row"
         self.rowwise = [posterior.layers[index] for index in cut.rowwise if per_row]
         floor = settings.complexity_floor
         self.floor = (0.0 if learnt else 0.1) if floor is None else floor
         self.as_logits = logit_reader(posterior.prior.network, posterior.prior.example, risk)
         self.noise = NoisePool(seed, posterior.prior.family)
-        self.register_buffer("running_risk", torch.tensor(-1.0))
+        self.running_risk = nn.Buffer(torch.tensor(-1.0))
         modes = ("default", "reduce-overhead") if settings.compile else ()
         self.compiled = {m: torch.compile(self.estimates, mode=m, dynamic=False) for m in modes}
 
@@ -126,9 +112,9 @@ class PACBayesModule(TrainingModule):
             yield inputs.as_subclass(Features) if self.on_features else inputs, labels
 
     def default_optimizer(self, parameters: list[Any]) -> torch.optim.Optimizer:
-        # KL's pull on a weight is of order 1/n, so the step that suits it grows with n. Adam
-        # would move every weight, the irrelevant ones too, and each move costs KL.
-        # The risk's curvature does not fall with n, and caps the step. Narrow rows sharpen it.
+        # KL's gradient is of order 1/n, so the best learning rate grows with n, up to a cap set by
+        # the risk's curvature, which is greater for inputs with few features. Adam would move
+        # every weight, the irrelevant ones too, and each move adds to KL.
         width = self.posterior.prior.example[0].numel()
         default = min(self.n / 600, 3.6 * math.sqrt(width), 100)
         # A learnt std moves a whole layer at once, and so takes far smaller steps.
@@ -183,7 +169,7 @@ class PACBayesModule(TrainingModule):
         return value
 
     def estimates(self, features: Tensor, labels: Tensor, min_kl: Tensor) -> tuple[Tensor, ...]:
-        """The objective, the risk, KL and the new running risk, with no read by the host."""
+        """The objective, the risk, KL and the new running risk, without waiting for the device."""
         risk, kl = self.risk_and_kl(features, labels)
         # The objective is curved in the risk, so its slopes are taken at a running average
         # rather than at one batch's noisy value.

@@ -3,6 +3,7 @@
 import logging
 import math
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -56,18 +57,14 @@ class PriorLearner:
             fit_label_scale(network, rows, pretrained=settings.kind == "pretrained")
         if not settings.learnt or (settings.epochs == 0 and not settings.learner):
             return
-        example = rows.inputs[:1].new_zeros((2, *rows.inputs[:1].shape[1:]))
         trainable = [name for name, p in network.named_parameters() if p.requires_grad]
-        if any(
-            ".lora_" in n and not p.any()
-            for n, p in network.named_parameters()
-            if n not in trainable
-        ):
+        frozen = {name: p for name, p in network.named_parameters() if not p.requires_grad}
+        if any(".lora_" in name and not p.any() for name, p in frozen.items()):
             log.warning(
                 "The LoRA adapters are frozen at zero. To train them, use a split prior with a "
                 "prior.statement: a pretrained one trains only its Gaussian part."
             )
-        # A checkpoint outlives an upgrade; a cached prior stands in for training, so it may not.
+        # Checkpoints resume after an upgrade. A cached prior must be of the very same code.
         key = cache_key = None
         if (runtime.prior_cache or runtime.checkpoints) and (start := network_key(network)):
             key = digest(start, rows.digest(), trainable, world_size())
@@ -75,45 +72,48 @@ class PriorLearner:
             recipe = [dict(settings), self.augment, self.seed, trainer, dict(self.risk)]
             cache_key = (code := code_key([network, *recipe])) and digest(key, code)
 
-        def fit() -> Curves:
-            untrained = eval_copy(network)
-            if settings.learner is not None:
-                with users_code("prior.learner failed"):
-                    returned = settings.learner(network, rows)
-                trained = (returned if isinstance(returned, nn.Module) else network).cpu()
-                trained = stored_copy(untrained, eval_copy(trained), example)
-                load_tensors(network.cpu().eval(), from_first_rank(tensors(trained)))
-                return []
-            # Where only the body is trained, the stem's features are computed once.
-            cut = Cut(network, trainable, example)
-            has_backbone = bool(list(cut.stem.parameters()))
-            fixed_stem = settings.kind != "split" or (
-                (cut.head_only or has_backbone or committee_of(network))
-                and learns_nothing(cut.stem, example)
-            )
-            if self._solves(cut) and (fixed_stem or not has_backbone):
-                if not fixed_stem:
-                    update_bn(map(torch.clone, chunks(rows.inputs)), cut.stem)
-                features = replace(rows, inputs=cut.features(rows.inputs, runtime))
-                curves = solve_head(cut.body, features, self.risk)
-                load_tensors(cut.body, from_first_rank(tensors(cut.body)))
-                replay(curves, runtime.loggers)
-                return curves
-            module = self._module(network, cut if fixed_stem else None, rows)
-            module.stops_early = settings.epochs is None
-            train(module, runtime, key=key)
-            try:
-                stored_copy(untrained, network, example)
-            except PACBayesError:
-                # A checkpoint holds only tensors, so a resumed run would escape this refusal.
-                for path in runtime.checkpoints.glob("prior-*.ckpt") if runtime.checkpoints else ():
-                    path.unlink(missing_ok=True)
-                raise
-            return module.curves
-
+        fit = partial(self._fit, network, rows, trainable, key)
         self.curves = train_once(network, fit, cache_key, runtime)
 
-    def _solves(self, cut: Cut) -> bool:
+    def _fit(self, network: nn.Module, rows: Rows, trainable: list[str], key: str | None) -> Curves:
+        settings, runtime = self.settings, self.runtime
+        example = rows.inputs[:1].new_zeros((2, *rows.inputs[:1].shape[1:]))
+        untrained = eval_copy(network)
+        if settings.learner is not None:
+            with users_code("prior.learner failed"):
+                returned = settings.learner(network, rows)
+            trained = (returned if isinstance(returned, nn.Module) else network).cpu()
+            trained = stored_copy(untrained, eval_copy(trained), example)
+            load_tensors(network.cpu().eval(), from_first_rank(tensors(trained)))
+            return []
+        # Where only the body is trained, the stem's features are computed once.
+        cut = Cut(network, trainable, example)
+        has_backbone = bool(list(cut.stem.parameters()))
+        fixed_stem = settings.kind != "split" or (
+            (cut.head_only or has_backbone or committee_of(network))
+            and learns_nothing(cut.stem, example)
+        )
+        if self._uses_lbfgs(cut) and (fixed_stem or not has_backbone):
+            if not fixed_stem:
+                update_bn(map(torch.clone, chunks(rows.inputs)), cut.stem)
+            features = replace(rows, inputs=cut.features(rows.inputs, runtime))
+            curves = solve_head(cut.body, features, self.risk)
+            load_tensors(cut.body, from_first_rank(tensors(cut.body)))
+            replay(curves, runtime.loggers)
+            return curves
+        module = self._module(network, cut if fixed_stem else None, rows)
+        module.stops_early = settings.epochs is None
+        train(module, runtime, key=key)
+        try:
+            stored_copy(untrained, network, example)
+        except PACBayesError:
+            # A checkpoint holds only tensors, so a resumed run would escape this refusal.
+            for path in runtime.checkpoints.glob("prior-*.ckpt") if runtime.checkpoints else ():
+                path.unlink(missing_ok=True)
+            raise
+        return module.curves
+
+    def _uses_lbfgs(self, cut: Cut) -> bool:
         """Whether only a linear head is trained, and no setting asks for gradient steps."""
         steps = ("epochs", "epoch_rows", "lr", "batch_size", "label_smoothing")
         asked = [getattr(self.settings, key) for key in (*steps, "validation_fraction")]
@@ -123,18 +123,14 @@ class PriorLearner:
 
     def _module(self, network: nn.Module, cut: Cut | None, rows: Rows) -> PriorModule:
         stem, settings = None, with_defaults(self.settings, network, rows, self.risk)
-        if cut is not None and self.augment is None:
-            rows = replace(rows, inputs=cut.features(rows.inputs, self.runtime))
-        elif cut is not None:
-            stem = eval_copy(cut.stem).requires_grad_(False)
+        if cut is not None:
+            network = cut.body
+            if self.augment is None:
+                rows = replace(rows, inputs=cut.features(rows.inputs, self.runtime))
+            else:
+                stem = eval_copy(cut.stem).requires_grad_(False)
         return (CommitteeModule if committee_of(network) else PriorModule)(
-            network if cut is None else cut.body,
-            rows,
-            settings,
-            risk=self.risk,
-            stem=stem,
-            augment=self.augment,
-            seed=self.seed,
+            network, rows, settings, risk=self.risk, stem=stem, augment=self.augment, seed=self.seed
         )
 
 
@@ -146,8 +142,8 @@ def solve_head(body: nn.Sequential, rows: Rows, risk: Risk) -> Curves:
     head, loss = body[0], losses_for(risk, rows).fitting
     assert isinstance(head, nn.Linear)
     scale = body[1] if risk.regression else nn.Identity()
-    most = min(MAX_ROWS, MEMORY_LIMIT // rows.inputs[:1].nbytes)
-    x, labels = rows.inputs[:most], rows.labels[:most]
+    count = min(MAX_ROWS, MEMORY_LIMIT // rows.inputs[:1].nbytes)
+    x, labels = rows.inputs[:count], rows.labels[:count]
     labels = labels.float() if risk.regression else labels
     with torch.no_grad():
         # Shrink towards a trained head. An untrained one carries no information, so towards zero.
@@ -182,8 +178,8 @@ def solve_head(body: nn.Sequential, rows: Rows, risk: Risk) -> Curves:
     held = min(validation_count(rows, 0.2), MAX_TUNING_ROWS // 4)
     validation, tuning = slice(held or None), slice(held, held + MAX_TUNING_ROWS)
     curves: Curves = []
-    # A penalty also shrinks the logits, which changes no answer: it is judged at its best gain.
-    gains = [1.0] if not risk.classifies else [1.3**power for power in range(10)]
+    # A penalty also shrinks the logits, which changes no answer, so try several gains on them.
+    gains = [1.3**power for power in range(10)] if risk.classifies else [1.0]
     best = math.inf, PENALTIES[0], 1.0
     for penalty in PENALTIES:
         minimise(tuning, penalty)

@@ -25,6 +25,11 @@ from pacbayes.training.settings import PriorSettings
 MIN_EPOCHS, STEPS, MAX_PASSES = 20, 1500, 50
 """Rows that are not images get about STEPS steps, in at most MAX_PASSES passes."""
 TUNING_EPOCHS = 4
+Augment = Callable[[Tensor], Tensor]
+
+
+def committee_of(network: nn.Module) -> Committee | None:
+    return next((module for module in network.modules() if isinstance(module, Committee)), None)
 
 
 def tuned_encoders(network: nn.Module) -> list[Encoder]:
@@ -34,7 +39,7 @@ def tuned_encoders(network: nn.Module) -> list[Encoder]:
 def with_defaults(
     settings: PriorSettings, network: nn.Module, rows: Rows, risk: Risk
 ) -> PriorSettings:
-    members = max((m.members for m in network.modules() if isinstance(m, Committee)), default=1)
+    members = committee.members if (committee := committee_of(network)) else 1
     images = rows.inputs[:1].ndim >= 4
     validation = settings.validation_fraction
     if validation is None:
@@ -42,9 +47,8 @@ def with_defaults(
         noisy = not images and len(rows) >= (200 if members == 1 else 40)
         validation = min(0.15, 10_000 / (members * len(rows))) if noisy else 0.0
     count = len(rows) - (int(len(rows) * validation) if members == 1 else 0)
-    batch_size = settings.batch_size or members * min(
-        max(count // 24, 16), 128 if members == 1 else 64
-    )
+    per_member = min(max(count // 24, 16), 128 if members == 1 else 64)
+    batch_size = settings.batch_size or members * per_member
     epochs = min(round(STEPS / math.ceil(count / batch_size)), members * MAX_PASSES)
     chosen = {
         "validation_fraction": validation,
@@ -58,9 +62,6 @@ def with_defaults(
     return settings.model_copy(
         update={k: v for k, v in chosen.items() if getattr(settings, k) is None}
     )
-
-
-Augment = Callable[[Tensor], Tensor]
 
 
 def validation_count(rows: Rows, fraction: float) -> int:
@@ -79,7 +80,7 @@ class PriorModule(TrainingModule):
 
     trains, warm_up = "prior", 0.2
     settings: PriorSettings
-    leeway = 0.0
+    tolerance = 0.0
     """A later epoch is kept if its validation loss is within this share of the lowest."""
     stops_early = False
     """Whether to stop once the network has clearly overfitted, since no later epoch is kept."""
@@ -97,17 +98,10 @@ class PriorModule(TrainingModule):
     ) -> None:
         risk = risk or Error()
         settings = with_defaults(settings, network, rows, risk)
-        assert settings.batch_size and settings.epochs is not None
-        held = self.held_out(rows, settings.validation_fraction or 0)
+        fraction = settings.validation_fraction or 0
+        held = 0 if committee_of(network) else validation_count(rows, fraction)
         training = rows.take(torch.arange(held, len(rows))) if held else rows
-        super().__init__(
-            training,
-            settings,
-            risk=risk,
-            batch_size=settings.batch_size,
-            epochs=settings.epochs,
-            seed=seed,
-        )
+        super().__init__(training, settings, risk, seed)
         network.train()
         self.network, self.augment = network, augment
         self.stem = stem or nn.Identity()
@@ -122,7 +116,7 @@ class PriorModule(TrainingModule):
         with torch.no_grad():
             inputs = self.stem(inputs)
         logits = self.network(inputs)
-        # Auxiliary outputs, which eval mode leaves out.
+        # In training mode some networks return auxiliary outputs after their logits.
         return self.as_logits(logits[0] if isinstance(logits, tuple | list) else logits)
 
     def default_optimizer(self, parameters: list[Any]) -> torch.optim.Optimizer:
@@ -131,7 +125,7 @@ class PriorModule(TrainingModule):
         lr = max(0.07 / math.sqrt(fan_in), 2e-3)
         layers = [m for m in self.network.modules() if not isinstance(m, nn.Sequential)]
         if [type(m) for m in (self.stem, *layers)] == [nn.Identity, nn.Linear]:
-            # A lone head's weights must make up for the scale of its features.
+            # With no layer before it, the head's weights must make up for its inputs' scale.
             lr /= float(self.rows.inputs[:256].square().mean().sqrt()) or 1.0
         # A pretrained encoder takes smaller steps than the fresh layers after it.
         rates = {p: e.lr for e in tuned_encoders(self.network) for p in e.parameters()}
@@ -158,9 +152,6 @@ class PriorModule(TrainingModule):
             changed = torch.as_tensor(self.augment(inputs), device=inputs.device)
         return changed.float() if changed.is_floating_point() else changed
 
-    def held_out(self, rows: Rows, fraction: float) -> int:
-        return validation_count(rows, fraction)
-
     def validation_batches(self) -> tuple[Rows, list[Tensor]]:
         held = self.validation
         if not len(held):
@@ -180,7 +171,7 @@ class PriorModule(TrainingModule):
         loss = float(self.trainer.callback_metrics[self.monitor])
         if not math.isfinite(loss):
             raise self.diverged(f"its validation loss is {loss}")
-        if loss < self.best_loss * (1 + self.leeway):
+        if loss < self.best_loss * (1 + self.tolerance):
             self.best_loss = min(loss, self.best_loss)
             self.best = {n: t.to("cpu", copy=True) for n, t in tensors(self.network).items()}
 
@@ -205,10 +196,6 @@ class PriorModule(TrainingModule):
         self.best_loss, self.best = checkpoint["best"]
 
 
-def committee_of(network: nn.Module) -> Committee | None:
-    return next((module for module in network.modules() if isinstance(module, Committee)), None)
-
-
 class CommitteeModule(PriorModule):
     """Each member leaves out a fold of its own, and is validated on that."""
 
@@ -222,7 +209,7 @@ class CommitteeModule(PriorModule):
         fold_size = int(share * (int(units.max()) + 1))
         self.folds = units // fold_size if fold_size else torch.full_like(units, -1)
         self.monitor = "prior/validation_loss" if fold_size else "prior/loss"
-        self.leeway = self.losses.committee_leeway if rows.groups is None else 0.0
+        self.tolerance = self.losses.committee_tolerance if rows.groups is None else 0.0
 
     @property
     def committee(self) -> Committee:
@@ -230,24 +217,23 @@ class CommitteeModule(PriorModule):
         assert found is not None
         return found
 
-    def held_out(self, rows: Rows, fraction: float) -> int:
-        return 0
-
     def epoch_batches(self, generator: torch.Generator) -> list[Tensor]:
-        """A batch holds an equal run of rows for each member, on every rank."""
+        """A batch holds an equal block of rows for each member, on every rank."""
         each = math.ceil(self.epoch_rows / (self.steps_per_epoch * self.members * world_size()))
         count, orders = each * world_size() * self.steps_per_epoch, []
         for member in range(self.members):
             order = self.shuffled(generator)
             own = order[self.folds[order] != member]
             orders.append(own[torch.arange(count) % len(own)])
-        return [runs.flatten() for runs in torch.stack(orders).chunk(self.steps_per_epoch, dim=1)]
+        return [
+            blocks.flatten() for blocks in torch.stack(orders).chunk(self.steps_per_epoch, dim=1)
+        ]
 
     def validation_batches(self) -> tuple[Rows, list[Tensor]]:
         folds = [(self.folds == member).nonzero()[:, 0] for member in range(self.members)]
         shortest = min(map(len, folds))
-        runs = torch.stack([fold[:shortest] for fold in folds]).split(512, dim=1)
-        return self.rows, [run.flatten() for run in runs if shortest]
+        blocks = torch.stack([fold[:shortest] for fold in folds]).split(512, dim=1)
+        return self.rows, [block.flatten() for block in blocks if shortest]
 
     def on_validation_start(self) -> None:
         self.committee.apart = True

@@ -134,3 +134,13 @@ def test_a_data_free_prior_takes_the_labels_units_from_a_few_rows():
     )
     assert result.certificate.n == 600
     assert result.certificate.empirical_risk < result.metrics["constant_risk"]
+
+
+def test_a_head_is_trained_by_gradient_steps_on_a_frozen_committee():
+    x = torch.randn(200, 4, generator=torch.Generator().manual_seed(0))
+    split = pb.Split((x, (x[:, 0] > 0).long()))
+    network = mlp((4,), 2, width=8, depth=1, members=4)
+    settings = pb.PriorSettings(kind="pretrained", epochs=2, statement="It is untrained.")
+    trained = pb.learn_prior(lambda: network, split, settings, gaussian="head").network
+    assert torch.equal(trained.committee.weights[0], network.committee.weights[0])
+    assert not torch.equal(trained.head.weight, network.head.weight)
