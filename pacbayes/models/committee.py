@@ -26,11 +26,9 @@ class Committee(nn.Module):
         self.biases = nn.ParameterList(torch.zeros(members * width) for _ in range(depth))
 
     def forward(self, x: Tensor) -> Tensor:
-        apart = self.training or self.apart
+        hidden, apart = x, self.training or self.apart
         if apart:
             hidden = F.pad(x, (0, 0, 0, -len(x) % self.members)).view(self.members, -1, x.shape[1])
-        else:
-            hidden = x
         for weight, bias in zip(self.weights, self.biases, strict=True):
             hidden = (hidden @ weight + bias.view(self.members, 1, -1)).relu()
             if self.training:  # Uniform numbers are quicker than nn.Dropout's Bernoulli ones.

@@ -46,8 +46,8 @@ def completed_model(
     if model.get("kind") != "mlp":
         return dict(model)
     given = {key: value for key, value in model.items() if value is not None}
-    shaped = {"width", "depth"} & set(given) or given.get("gaussian", "head") != "head"
-    if inputs["kind"] != "table" or not learnt or (shaped and "members" not in given):
+    chose_layers = {"width", "depth"} & set(given) or given.get("gaussian", "head") != "head"
+    if inputs["kind"] != "table" or not learnt or (chose_layers and "members" not in given):
         return {**model, **PLAIN_MLP, **given}
     few = sum(bool(entry.get("quantiles")) for entry in inputs["inputs"]) <= MOST_BINNED_COLUMNS
     return {**model, **TABLE_MLP, "bins": few, **given}
@@ -73,7 +73,8 @@ def network_factory(
     When ``restoring``, stored tensors are about to be loaded, so none is fetched or fitted.
     """
     options = {key: value for key, value in model.items() if key not in ("kind", "gaussian")}
-    kind, shape, classes = model.get("kind"), tuple(inputs["shape"]), _output_count(inputs)
+    kind, shape = model.get("kind"), tuple(inputs["shape"])
+    classes = inputs.get("outputs") or len(inputs["classes"]) or 1
     if kind not in BUILDERS:
         raise PACBayesError(f"model={kind} is not one of {', '.join(BUILDERS)}.")
     standardize = kind in STANDARD and options.pop("standardize", True)
@@ -83,7 +84,7 @@ def network_factory(
             raise PACBayesError(f"model.{key}={value!r} must be true or false.")
     if inputs["kind"] == "table":
         shape = (TableEncoder(dict(inputs), bins=bins).out_features,)
-    supplied = {"fit_basis": not restoring, "restoring": restoring}
+    supplied = {"restoring": restoring}
     arguments = checked_arguments(BUILDERS[kind], options, prefix="model.", supplied=supplied)
     if restoring:
         arguments |= {k: v for k, v in (("weights", None), ("pretrained", False)) if k in arguments}
@@ -103,10 +104,6 @@ def network_factory(
         return nn.Sequential(OrderedDict({"preprocess": first} | layers))
 
     return make_network
-
-
-def _output_count(inputs: Mapping[str, Any]) -> int:
-    return inputs.get("outputs") or len(inputs["classes"]) or 1
 
 
 def custom_network(

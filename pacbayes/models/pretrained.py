@@ -22,16 +22,13 @@ log = logging.getLogger(__name__)
 class BackboneInput(nn.Module):
     """Stretch images in [0, 1] to a square, and normalise them."""
 
-    mean: Tensor
-    std: Tensor
-
     def __init__(
         self, size: int, mean: Sequence[float], std: Sequence[float], *, mode: str = "bilinear"
     ) -> None:
         super().__init__()
         self.size, self.mode = size, mode
-        self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1))
-        self.register_buffer("std", torch.tensor(std).view(-1, 1, 1))
+        self.mean = nn.Buffer(torch.tensor(mean).view(-1, 1, 1))
+        self.std = nn.Buffer(torch.tensor(std).view(-1, 1, 1))
 
     def forward(self, images: Tensor) -> Tensor:
         if images.shape[2:] != (self.size, self.size):
@@ -97,10 +94,9 @@ def timm_classifier(
     try:
         backbone = timm.create_model(name, pretrained=pretrained and not weights, num_classes=0)
     except Exception as error:  # timm passes on the errors of whichever HTTP client the hub uses.
-        reason = first_line(error)
         raise PACBayesError(
-            f"The weights of {name} could not be fetched ({reason}). To work offline, give a "
-            "safetensors file as model.weights."
+            f"The weights of {name} could not be fetched ({first_line(error)}). To work offline, "
+            "give a safetensors file as model.weights."
         ) from error
     if pretrained and weights:
         load_weights(backbone, Path(weights))

@@ -31,14 +31,14 @@ def scattering_classifier(
     basis: Literal["none", Subject],
     components: Count,
     whitening: Annotated[float, Field(ge=0, le=1)] = 0.25,
-    fit_basis: bool = True,
+    restoring: bool = False,
 ) -> nn.Sequential:
     """Fixed layers that give each image a feature vector of unit length, then one ``nn.Linear``.
 
     Unless ``basis`` is ``"none"``, each channel is projected onto the leading ``components``
     principal directions of such drawings, or onto all if there are fewer. Each direction is divided
     by its std to the power ``whitening``: 0 keeps their scales and 1 evens them out.
-    ``fit_basis=False`` leaves zeros in the projection, for stored buffers to replace.
+    When ``restoring``, the projection holds zeros, for stored buffers to replace.
     """
     check_images("scattering", input_shape, side=8)
     channels, height, width = input_shape
@@ -46,7 +46,7 @@ def scattering_classifier(
     if basis != "none":
         components = min(components, features)
         projection = Projection(features=features, components=components)
-        if fit_basis:
+        if not restoring:
             centre, directions, stds = _principal_axes(basis, height, width, deskew, components)
             projection.centre.copy_(centre)
             projection.directions.copy_(directions / stds**whitening)
@@ -92,13 +92,10 @@ class UnitNorm(nn.Module):
 class Projection(nn.Module):
     """Coordinates of the last axis along fixed directions, measured from a fixed centre."""
 
-    centre: torch.Tensor
-    directions: torch.Tensor
-
     def __init__(self, *, features: int, components: int) -> None:
         super().__init__()
-        self.register_buffer("centre", torch.zeros(features))
-        self.register_buffer("directions", torch.zeros(features, components))
+        self.centre = nn.Buffer(torch.zeros(features))
+        self.directions = nn.Buffer(torch.zeros(features, components))
 
     def forward(self, vectors: torch.Tensor) -> torch.Tensor:
         return (vectors - self.centre) @ self.directions

@@ -6,7 +6,7 @@ handwriting and catalogue photographs look like; no number here was measured on 
 
 import math
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 import numpy as np
@@ -177,25 +177,13 @@ def _bag(rng: random.Random, canvas: _Canvas) -> None:
     canvas.line([(0.65 - half, flap), (0.35 + half, flap)], u(0.01, 0.04), u(0.2, 1))
 
 
-THINGS: tuple[Callable[[random.Random, _Canvas], None], ...] = (
-    _top,
-    _top,
-    _top,
-    _top,
-    _top,
-    _gown,
-    _legs,
-    _shoe,
-    _shoe,
-    _shoe,
-    _bag,
-)
+OUTLINES = 5 * [_top] + [_gown, _legs] + 3 * [_shoe] + [_bag]
 
 
 def _photograph(rng: random.Random, size: tuple[int, int]) -> Image.Image:
     """One thing, slightly askew, filling the frame's longer side, in a random fabric."""
     canvas = _Canvas()
-    rng.choice(THINGS)(rng, canvas)
+    rng.choice(OUTLINES)(rng, canvas)
     outline = canvas.image.rotate(rng.gauss(0, 1.5))
     outline = ImageOps.pad(outline.crop(outline.getbbox()), size, Image.Resampling.BICUBIC)
     shaded = np.asarray(outline) * _fabric(rng, size)

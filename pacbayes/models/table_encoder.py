@@ -20,18 +20,6 @@ class TableEncoder(nn.Module):
     Every constant comes from ``description``, and so from the prior rows.
     """
 
-    number_inputs: Tensor
-    median: Tensor
-    spread: Tensor
-    mean: Tensor
-    std: Tensor
-    code_inputs: Tensor
-    codes: Tensor
-    bin_inputs: Tensor
-    bin_starts: Tensor
-    bin_widths: Tensor
-    bin_means: Tensor
-
     def __init__(self, description: dict[str, Any], *, bins: bool = False) -> None:
         super().__init__()
         numbers, code_inputs, codes = {}, [], []
@@ -42,12 +30,13 @@ class TableEncoder(nn.Module):
                 count = len(entry["values"]) if entry["kind"] == "category" else 1
                 code_inputs += [index] * count
                 codes += list(range(1, count + 1))
-        self.register_buffer("number_inputs", torch.tensor(list(numbers), dtype=torch.int64))
-        for name in ("median", "spread", "mean", "std"):
-            constants = [entry[name] for entry in numbers.values()]
-            self.register_buffer(name, torch.tensor(constants, dtype=torch.float32))
-        self.register_buffer("code_inputs", torch.tensor(code_inputs, dtype=torch.int64))
-        self.register_buffer("codes", torch.tensor(codes, dtype=torch.int64))
+        self.number_inputs = nn.Buffer(torch.tensor(list(numbers), dtype=torch.int64))
+        self.median, self.spread, self.mean, self.std = (
+            nn.Buffer(torch.tensor([entry[key] for entry in numbers.values()], dtype=torch.float32))
+            for key in ("median", "spread", "mean", "std")
+        )
+        self.code_inputs = nn.Buffer(torch.tensor(code_inputs, dtype=torch.int64))
+        self.codes = nn.Buffer(torch.tensor(codes, dtype=torch.int64))
         edges = [entry.get("quantiles", ()) if bins else () for entry in numbers.values()]
         ramps = [
             (position, low, high - low, 1 - (step + 0.5) / (len(quantiles) - 1))
@@ -55,9 +44,10 @@ class TableEncoder(nn.Module):
             for step, (low, high) in enumerate(pairwise(quantiles))
         ]
         self.bins, self.out_features = len(ramps), len(numbers) + len(codes) + len(ramps)
-        names = ("bin_inputs", "bin_starts", "bin_widths", "bin_means")
-        for name, values in zip(names, zip(*ramps, strict=True), strict=False):
-            self.register_buffer(name, torch.tensor(values))
+        if ramps:
+            self.bin_inputs, self.bin_starts, self.bin_widths, self.bin_means = (
+                nn.Buffer(torch.tensor(values)) for values in zip(*ramps, strict=True)
+            )
 
     def forward(self, inputs: Tensor) -> Tensor:
         squashed = torch.asinh((inputs[:, self.number_inputs] - self.median) / self.spread)

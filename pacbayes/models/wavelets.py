@@ -26,22 +26,15 @@ class Scattering(nn.Module):
     Each channel is transformed by itself, and is taken to be zero beyond the frame.
     """
 
-    fine: torch.Tensor
-    coarse: torch.Tensor
-    down: torch.Tensor
-    across: torch.Tensor
-    half_down: torch.Tensor
-    half_across: torch.Tensor
-
     def __init__(self, *, height: int, width: int) -> None:
         super().__init__()
-        self.register_buffer("fine", _morlets(scale=1, taps=7))
+        self.fine = nn.Buffer(_morlets(scale=1, taps=7))
         # An even length centres the filter between the two pixels that a stride of 2 merges.
-        self.register_buffer("coarse", _morlets(scale=2, taps=12))
-        self.register_buffer("down", _averages(height, stride=1))
-        self.register_buffer("across", _averages(width, stride=1))
-        self.register_buffer("half_down", _averages(height, stride=2))
-        self.register_buffer("half_across", _averages(width, stride=2))
+        self.coarse = nn.Buffer(_morlets(scale=2, taps=12))
+        self.down = nn.Buffer(_averages(height, stride=1))
+        self.across = nn.Buffer(_averages(width, stride=1))
+        self.half_down = nn.Buffer(_averages(height, stride=2))
+        self.half_across = nn.Buffer(_averages(width, stride=2))
         self.features = PATHS * len(self.down) * len(self.across)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:

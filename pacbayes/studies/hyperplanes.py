@@ -3,10 +3,10 @@
 import math
 from bisect import bisect_right
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from itertools import chain, combinations, islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,16 +18,8 @@ from pacbayes.api import fit
 from pacbayes.bounds.checks import check_count, check_delta, format_up
 from pacbayes.certifier.noise import Gaussians
 from pacbayes.data.synthetic import MarginDistribution
-from pacbayes.report.figures import (
-    BLUE,
-    GREEN,
-    GREY,
-    ORANGE,
-    RED,
-    new_figure,
-    save_figure,
-    save_table,
-)
+from pacbayes.report import figures
+from pacbayes.report.figures import BLUE, GREEN, GREY, ORANGE, RED
 from pacbayes.support.errors import PACBayesError
 
 Record = dict[str, float]
@@ -72,8 +64,8 @@ def run(
     seeds = np.random.default_rng(seed).integers(2**31, size=(len(sizes), repeats)).tolist()
     records = [_measure(distribution, n, row, delta) for n, row in zip(sizes, seeds, strict=True)]
 
-    save_table(records, out / "hyperplanes.csv")
-    save_figure(_figure(records, dimension, delta), out / "hyperplanes.png")
+    figures.save_table(records, out / "hyperplanes.csv")
+    figures.save_figure(_figure(records, dimension, delta), out / "hyperplanes.png")
     title = (
         f"The best hyperplane through {dimension} of n rows: {repeats} repeats, δ = {delta}, "
         f"Bayes risk {distribution.bayes_risk:.4f}."
@@ -81,8 +73,7 @@ def run(
     return "\n".join([title, *_summary(records, repeats)])
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Hyperplane:
+class Hyperplane(NamedTuple):
     """Predicts 1 where normal·x + offset > 0, and so 0 on the rows that it passes through."""
 
     normal: np.ndarray
@@ -132,9 +123,7 @@ def best_hyperplane(inputs: np.ndarray, labels: np.ndarray) -> Hyperplane:
         index, flipped = divmod(int(errors.argmin()), 2)
         if np.isfinite(least := errors[index, flipped]):
             plane = -planes[index] if flipped else planes[index]
-            winners.append(
-                Hyperplane(normal=plane[:-1], offset=plane[-1], errors=ones + int(least))
-            )
+            winners.append(Hyperplane(plane[:-1], plane[-1], errors=ones + int(least)))
     if not winners:
         raise PACBayesError(f"No {d} of the rows define a hyperplane. Give rows with a density.")
     return min(winners, key=lambda hyperplane: hyperplane.errors)
@@ -258,7 +247,7 @@ def _summary(records: list[Record], repeats: int) -> Iterator[str]:
 
 
 def _figure(records: list[Record], d: int, delta: float) -> Figure:
-    figure, (excess, risk) = new_figure(columns=2)
+    figure, (excess, risk) = figures.new_figure(columns=2)
     columns = {name: np.array([r[name] for r in records]) for name in records[0]}
     n, bars = columns["n"], 2 * columns["risk_error"]
 

@@ -48,9 +48,8 @@ def outputs_of(
     """A predictor as a function of a batch. The vote's outputs are its counts of votes."""
     if predictor not in ("randomized", "vote"):
         return partial(_outputs, result.network(predictor))
-    generator = torch.Generator().manual_seed(
-        derive_seed("truth", result.certificate.digests.noise)
-    )
+    seed = derive_seed("truth", result.certificate.digests.noise)
+    generator = torch.Generator().manual_seed(seed)
     draws = _draws(result, generator)
 
     def randomized(inputs: Tensor) -> Tensor:
@@ -85,6 +84,6 @@ def _draws(result: Result, generator: torch.Generator) -> Iterator[nn.Module]:
         yield network
 
 
+@full_precision()
 def _outputs(network: nn.Module, inputs: Tensor) -> Tensor:
-    with full_precision():
-        return network(inputs.clone())  # A network may edit its input in place.
+    return network(inputs.clone())  # A network may edit its input in place.

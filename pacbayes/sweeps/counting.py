@@ -55,8 +55,33 @@ class Search:
 
     @cached_property
     def counts(self) -> tuple[int, int]:
-        """The priors and the runs that it tries."""
-        return _count(self.axes, self.variants, adaptive_trials=self.adaptive_trials)
+        """The priors and the runs that it tries.
+
+        An adaptive search counts every prior that it could visit, however few its trials.
+        """
+        axes, variants, adaptive_trials = self.axes, self.variants, self.adaptive_trials
+        _check_comparable(axes, variants, adaptive=adaptive_trials is not None)
+        texts = [text for _, text in _leaves(list(variants)) if isinstance(text, str)]
+        texts += [axis.written for axis in axes]
+        runs = math.prod(map(_grid_size, axes)) if adaptive_trials is None else adaptive_trials
+        # A resolver, such as ${hydra:job.num}, may give every job a value of its own.
+        if resolvers := [text for text in texts if _interpolates(REFERENCE.sub("", text))]:
+            if adaptive_trials is None:
+                return runs, runs
+            raise PACBayesError(
+                f"{resolvers[0]} may give every trial its own prior, outside any declared grid. "
+                "Write the value out, or name a key in full, as in ${prior.epochs}."
+            )
+        references = {key for text in texts for key in REFERENCE.findall(text)}
+        prior_axes = [axis for axis in axes if _may_change_prior(axis.key, references)]
+        # A file of any group, even of callbacks, may set keys outside that group.
+        prior_configs = {
+            repr([leaf for leaf in _leaves(variant) if _may_change_prior(leaf[0], references)])
+            for variant in variants
+        }
+        groups = math.prod(_prior_count(axis) for axis in prior_axes if axis.is_group)
+        settings = math.prod(_prior_count(axis) for axis in prior_axes if not axis.is_group)
+        return max(groups, len(prior_configs)) * settings, runs
 
     @property
     def keys(self) -> list[str]:
@@ -89,34 +114,6 @@ class Search:
         priors, runs = self.counts
         total = {"priors_tried": own.priors_tried * priors, "runs_tried": own.runs_tried * runs}
         return {**config, "certificate": {**config["certificate"], **total}}
-
-
-def _count(
-    axes: Sequence[Axis], variants: Sequence[Variant], *, adaptive_trials: int | None
-) -> tuple[int, int]:
-    """An adaptive search counts every prior that it could visit, however few its trials."""
-    _check_comparable(axes, variants, adaptive=adaptive_trials is not None)
-    texts = [text for _, text in _leaves(list(variants)) if isinstance(text, str)]
-    texts += [axis.written for axis in axes]
-    runs = math.prod(map(_grid_size, axes)) if adaptive_trials is None else adaptive_trials
-    # A resolver, such as ${hydra:job.num}, may give every job a value of its own.
-    if opaque := [text for text in texts if _interpolates(REFERENCE.sub("", text))]:
-        if adaptive_trials is None:
-            return runs, runs
-        raise PACBayesError(
-            f"{opaque[0]} may give every trial its own prior, outside any declared grid. "
-            "Write the value out, or name a key in full, as in ${prior.epochs}."
-        )
-    references = {key for text in texts for key in REFERENCE.findall(text)}
-    shaping = [axis for axis in axes if _may_change_prior(axis.key, references)]
-    # A file of any group, even of callbacks, may set keys outside that group.
-    recipes = {
-        repr([leaf for leaf in _leaves(variant) if _may_change_prior(leaf[0], references)])
-        for variant in variants
-    }
-    groups = math.prod(_prior_count(axis) for axis in shaping if axis.is_group)
-    settings = math.prod(_prior_count(axis) for axis in shaping if not axis.is_group)
-    return max(groups, len(recipes)) * settings, runs
 
 
 def check_counted(certificates: Sequence[Certificate]) -> None:

@@ -151,7 +151,7 @@ def test_stored_buffers_fill_the_placeholders(monkeypatch):
     stored = safetensors.torch.save(model.state_dict())
     monkeypatch.delattr(scattering, "_principal_axes")
     loaded = scattering_classifier(
-        (1, 8, 8), 3, deskew=True, basis="strokes", components=12, fit_basis=False
+        (1, 8, 8), 3, deskew=True, basis="strokes", components=12, restoring=True
     )
     loaded.load_state_dict(safetensors.torch.load(stored))
     assert torch.equal(loaded(images), model(images))

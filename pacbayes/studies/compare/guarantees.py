@@ -48,10 +48,8 @@ def beyond_plain_error(risk: Risk, *, grouped: bool) -> str | None:
 
 
 def _dependent(c: Certificate) -> str | None:
-    doubtful = c.split.in_time or c.split.distinct is not None
-    return (
-        "takes rows to be independent, and these repeat or are in time order" if doubtful else None
-    )
+    reason = "takes rows to be independent, and these repeat or are in time order"
+    return reason if c.split.in_time or c.split.distinct is not None else None
 
 
 def not_applicable(methods: Iterable[str], reason: str) -> list[ComparisonRow]:
@@ -59,18 +57,16 @@ def not_applicable(methods: Iterable[str], reason: str) -> list[ComparisonRow]:
 
 
 def _uniform(result: Result, bound_rows: Rows) -> list[ComparisonRow]:
-    certificate, risk = result.certificate, result.certificate.risk
-    reason = beyond_plain_error(risk, grouped=certificate.unit == "group") or _dependent(
-        certificate
-    )
-    if reason := reason or ("needs a posterior" if certificate.bound is None else None):
+    c = result.certificate
+    reason = beyond_plain_error(c.risk, grouped=c.unit == "group") or _dependent(c)
+    if reason := reason or ("needs a posterior" if c.bound is None else None):
         return not_applicable(["finite class", *LINEAR_METHODS], reason)
     predictors = result.predictors()
     rows = Rows(predictors.features(bound_rows.inputs), bound_rows.labels)
-    delta = certificate.budget.holdout
-    errors = int(risk.losses(predictors.scores("mean", rows.inputs), rows.labels).sum())
+    delta = c.budget.holdout
+    errors = int(c.risk.losses(predictors.scores("mean", rows.inputs), rows.labels).sum())
     weights = predictors.weights.count
-    if certificate.prior.kind == "private":  # Even a frozen part of its head saw the bound rows.
+    if c.prior.kind == "private":  # Even a frozen part of its head saw the bound rows.
         weights = sum(p.numel() for p in predictors.prior.cut.body.parameters())
     term = finite_class_term(log_size=32 * weights * math.log(2), m=len(rows), delta=delta)
     finite = nudge_up(errors / len(rows) + term)
@@ -83,9 +79,7 @@ def _uniform(result: Result, bound_rows: Rows) -> list[ComparisonRow]:
 def _certified(c: Certificate) -> list[ComparisonRow]:
     bound = partial(ComparisonRow.bound, ceiling=c.risk.ceiling)
     chosen = f"{theorem_name(c.deployed.theorem)}, corrected for selection"
-    rows = [
-        bound("certificate", deployed_name(c), c.deployed.bound, chosen),
-    ]
+    rows = [bound("certificate", deployed_name(c), c.deployed.bound, chosen)]
     if c.bound is not None:
         rows.append(bound("PAC-Bayes", PREDICTORS["randomized"], c.bound, f"KL = {c.kl:,.2f} nats"))
     if draw := c.claim("draw", "disintegrated"):
@@ -108,8 +102,8 @@ def _holdout(c: Certificate) -> list[ComparisonRow]:
     )
     if claim.parts:
         second = ComparisonRow.not_applicable(hoeffding, "bounds one mean, not one for each class")
-    elif doubt := "does not allow for a threshold" if c.thresholds else _dependent(c):
-        second = ComparisonRow.not_applicable(hoeffding, doubt)
+    elif reason := "does not allow for a threshold" if c.thresholds else _dependent(c):
+        second = ComparisonRow.not_applicable(hoeffding, reason)
     else:
         scaled = nudge_up(loss + hoeffding_term(m=c.n, delta=c.budget.holdout))
         second = bound(hoeffding, value=c.risk.in_units(scaled))
