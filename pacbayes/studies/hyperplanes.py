@@ -3,10 +3,10 @@
 import math
 from bisect import bisect_right
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain, combinations, islice
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -73,7 +73,8 @@ def run(
     return "\n".join([title, *_summary(records, repeats)])
 
 
-class Hyperplane(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Hyperplane:
     """Predicts 1 where normal·x + offset > 0, and so 0 on the rows that it passes through."""
 
     normal: np.ndarray

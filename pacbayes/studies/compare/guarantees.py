@@ -102,8 +102,8 @@ def _holdout(c: Certificate) -> list[ComparisonRow]:
     )
     if claim.parts:
         second = ComparisonRow.not_applicable(hoeffding, "bounds one mean, not one for each class")
-    elif reason := "does not allow for a threshold" if c.thresholds else _dependent(c):
-        second = ComparisonRow.not_applicable(hoeffding, reason)
+    elif obstacle := "does not allow for a threshold" if c.thresholds else _dependent(c):
+        second = ComparisonRow.not_applicable(hoeffding, obstacle)
     else:
         scaled = nudge_up(loss + hoeffding_term(m=c.n, delta=c.budget.holdout))
         second = bound(hoeffding, value=c.risk.in_units(scaled))
