@@ -1,6 +1,5 @@
 """Settings and arguments that are checked by pydantic, and whose faults name their config key."""
 
-import dataclasses
 import difflib
 import inspect
 import typing
@@ -70,28 +69,23 @@ def checked_arguments(
     *,
     prefix: str,
     supplied: Mapping[str, Any],
-    rest: type | None = None,
+    rest: Callable[..., Any] | None = None,
 ) -> dict[str, Any]:
     """``values`` as the keyword-only arguments of ``function``. Null stands for its default.
 
     ``supplied`` holds arguments that are not the user's to set, and the function gets those that it
     names. ``rest`` is the dataclass whose fields the function takes as ``**kwargs``.
     """
-    hints = typing.get_type_hints(function, include_extras=True)
-    parameters = inspect.signature(function).parameters
-    fields: dict[str, Any] = {
-        name: (hints[name], ... if p.default is p.empty else p.default)
-        for name, p in parameters.items()
-        if p.kind is p.KEYWORD_ONLY and name not in supplied
-    }
-    if rest is not None:
-        types = typing.get_type_hints(rest)
-        fields |= {
-            field.name: (types[field.name], field.default) for field in dataclasses.fields(rest)
-        }
+    fields: dict[str, Any] = {}
+    for source in [function] if rest is None else [function, rest]:
+        hints = typing.get_type_hints(source, include_extras=True)
+        for name, p in inspect.signature(source).parameters.items():
+            if source is rest or (p.kind is p.KEYWORD_ONLY and name not in supplied):
+                fields[name] = hints[name], ... if p.default is p.empty else p.default
     given = {key: value for key, value in values.items() if value is not None or key not in fields}
     try:
         model = create_model("Arguments", __config__=CHECKS, **fields)(**given)
     except ValidationError as error:
         raise explain(error, prefix=prefix, known=fields) from None
+    parameters = inspect.signature(function).parameters
     return dict(model) | {name: value for name, value in supplied.items() if name in parameters}

@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 import pacbayes as pb
+from pacbayes.models.factories import network_factory
 from pacbayes.training.factory import build
 from tests.support import blobs, quick_fit, small_mlp
 
@@ -80,3 +81,9 @@ def test_a_final_softmax_costs_nothing(kind, layer, visible):
         return result.metrics["curves"][-1]["posterior/bound_estimate"], result.certificate.kl
 
     assert bound(layer) == pytest.approx(bound(), rel=0.02)
+
+
+def test_a_list_with_too_few_items_is_not_called_unset():
+    inputs = {"kind": "image", "shape": [1, 8, 8], "classes": [0, 1]}
+    with pytest.raises(pb.PACBayesError, match=r"model.channels=\[4, 4\] .* too few items"):
+        network_factory({"kind": "cnn", "channels": [4, 4]}, inputs)
