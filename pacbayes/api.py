@@ -283,6 +283,9 @@ def _certify_external(
     progress: bool = True,
     **data: Any,
 ) -> ExternalResult:
+    known = {"groups", "test_groups", "time", "subgroups", "duplicates", "statement"}
+    if unused := data.keys() - known:
+        raise PACBayesError(f"A model that is no nn.Module takes no {min(unused)}.")
     settings = declared_settings(priors_tried, runs_tried, delta=delta, tuned=tuned)
     result = certify_model(model, rows, test_set, as_risk(risk), settings, seed=split_seed, **data)
     if folder is not None:
