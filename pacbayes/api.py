@@ -538,8 +538,7 @@ def recount(
         return recount_external(run, make_network, train_set, test_set, **data)
     verified, predictors = verify(run), load(run, make_network, loss=loss).predictors().on(runtime)
     record = verified.certificate.split
-    given = {"groups": groups if record.groups else False, "time": record.in_time and time}
-    task = as_task(
-        train_set, test_set, unlabelled, test_groups=test_groups, subgroups=subgroups, **given
-    )
+    given: dict[str, Any] = {"groups": groups if record.groups else False, "subgroups": subgroups}
+    given |= {"test_groups": test_groups, "time": record.in_time and time}
+    task = as_task(train_set, test_set, unlabelled, **given)
     return recount_claims(verified, predictors, certified_split(verified.certificate, task))

@@ -74,7 +74,8 @@ def recount_claims(
         c = replace(c, caveats=(*c.caveats, caveat))
     found.refuse("The run")
 
-    replay = _Replay(replace(c, risk=predictors.prior.risk), certifier, found)
+    with_code: Any = predictors.prior.risk
+    replay = _Replay(replace(c, risk=with_code), certifier, found)
     if predictors.draw:
         replay.check_posterior()
     replay.check_claims(findings)
