@@ -47,35 +47,22 @@ nav:
   - Start:
       - tutorial.md
       - choosing.md
-      - guarantee.md
-      - rows.md
-      - risks.md
-      - decisions.md
-      - custom.md
-  - Data and networks:
+  - Jobs:
       - tables.md
-      - text.md
       - images.md
+      - rows.md
+      - decisions.md
       - models.md
-  - Python:
-      - estimators.md
+      - custom.md
       - python.md
-      - extending.md
-      - reference.md
-  - Runs:
-      - configuration.md
       - sweeps.md
-      - scaling.md
-      - reports.md
       - certificate.md
       - deploying.md
-  - Evidence:
+  - The guarantee:
+      - guarantee.md
+      - study-audit.md
+  - Reference:
+      - configuration.md
+      - reference.md
       - benchmarks.md
       - papers.md
-      - compare.md
-      - study-audit.md
-      - study-knn.md
-      - study-hyperplanes.md
-  - Inside:
-      - bounds.md
-      - architecture.md

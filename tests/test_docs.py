@@ -23,7 +23,7 @@ BRIEF = ["prior.epochs=1", "posterior.epochs=1", "certificate.trials=200"]
 
 
 def make_samples(page, request):
-    if page in ("tables", "risks", "decisions"):
+    if page in ("tables", "rows", "decisions"):
         for table in request.getfixturevalue("real_data")("tables").iterdir():
             shutil.copyfile(table, table.name)
     x, y = blobs().tensors
@@ -61,13 +61,11 @@ def run_commands(cli, text, overrides):
     [
         "../README",
         "tables",
-        "risks",
-        "estimators",
+        "rows",
         "images",
         "models",
         "deploying",
         "python",
-        "extending",
         "custom",
         "decisions",
     ],

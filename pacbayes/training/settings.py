@@ -36,7 +36,7 @@ def check_lightning(key: str, given: Iterable[object], base: str) -> None:
 
 
 class TrainingSettings(Settings):
-    """What both trainings take. docs/extending.md describes the plugs."""
+    """What both trainings take. docs/python.md describes the plugs."""
 
     epoch_rows: Count | None = None
     optimizer: Plug | None = None
