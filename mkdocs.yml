@@ -61,6 +61,7 @@ nav:
   - The guarantee:
       - guarantee.md
       - study-audit.md
+      - architecture.md
   - Reference:
       - configuration.md
       - reference.md

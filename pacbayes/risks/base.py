@@ -92,9 +92,11 @@ class Risk(Settings):
         return outputs
 
     def kept_losses(self, kept: Array, labels: Array) -> Array:
+        """Each row's loss, from what was ``kept``."""
         return self.losses(kept, labels)
 
     def kept_outputs(self, kept: Array) -> Array:
+        """The part of what was ``kept`` that is outputs."""
         return kept
 
     @property
