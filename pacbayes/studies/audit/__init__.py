@@ -6,13 +6,16 @@ from pathlib import Path
 
 from pacbayes.bounds.checks import check_count
 from pacbayes.report.figures import save_figure, save_table
-from pacbayes.studies.audit import error_cases, risk_cases
+from pacbayes.studies.audit import decision_cases, error_cases, file_cases, risk_cases
 from pacbayes.studies.audit.figure import draw_figure
 from pacbayes.studies.audit.tallies import DELTA, LEVEL, Tally, allowed_failures, tally
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.runtime import Runtime
 
-CASES = sorted((*error_cases.CASES, *risk_cases.CASES), key=lambda case: case.control)
+CASES = sorted(
+    (*error_cases.CASES, *risk_cases.CASES, *file_cases.CASES, *decision_cases.CASES),
+    key=lambda case: case.control,
+)
 # With fewer, even a control that failed every time would pass the test: 0.2⁴ > LEVEL.
 LEAST_REPEATS = 5
 
@@ -61,20 +64,20 @@ def _record(t: Tally) -> dict[str, object]:
 
 def _summary(tallies: Sequence[Tally]) -> Iterator[str]:
     repeats = tallies[0].repeats
-    yield f"How often each bound was below the true risk, in {repeats} samples at δ = {DELTA}."
+    yield f"How often each bound was below the true risk, at δ = {DELTA}."
     yield ""
-    row = "{:<36}{:>9}{:>10}{:>12}{:>11}".format
+    row = "{:<36}{:>12}{:>10}{:>12}{:>11}".format
     yield row("", "failures", "p-value", "mean bound", "true risk")
     for case, group in groupby(tallies, key=lambda t: t.case):
         yield case.heading
         for t in group:
             means = (f"{values.mean():.3f}" for values in (t.bounds, t.risks))
-            yield row(f"  {t.label}", t.failures, f"{t.p_value:.2g}", *means)
-    honest = [t.failures for t in tallies if not t.case.control]
-    controls = [t.failures for t in tallies if t.case.control]
+            yield row(f"  {t.label}", f"{t.failures} of {t.repeats}", f"{t.p_value:.2g}", *means)
+    honest = [t.failures / t.repeats for t in tallies if not t.case.control]
+    controls = [t.failures / t.repeats for t in tallies if t.case.control]
     yield ""
-    yield f"A binomial test at level {LEVEL} allows {allowed_failures(repeats)} failures."
+    yield f"A test at level {LEVEL} allows {allowed_failures(repeats)} failures in {repeats}."
     yield (
-        f"Passed: none of the {len(honest)} honest claims had more than {max(honest)}, and each "
-        f"of the {len(controls)} controls had at least {min(controls)}."
+        f"Passed: none of the {len(honest)} honest claims failed in more than {max(honest):.0%} of "
+        f"its samples, and each of the {len(controls)} controls in at least {min(controls):.0%}."
     )

@@ -54,10 +54,12 @@ def _linear(law: MarginDistribution = NOISY) -> nn.Module:
     return nn.Sequential(_Centre(), nn.Linear(1 + law.noise_dimensions, 2))
 
 
-def _sample(law: MarginDistribution, seed: int) -> tuple[Rows, Rows]:
-    """Training rows and test rows."""
+def _sample(law: MarginDistribution, seed: int, copies: int = 1) -> tuple[Rows, Rows]:
+    """Training rows and test rows. Each row on which Bayes' rule is right has so many copies."""
     rows = law.sample(ROWS + TEST_ROWS, seed)
-    return rows.take(torch.arange(ROWS)), rows.take(torch.arange(ROWS, len(rows)))
+    easy = (rows.inputs[:ROWS][:, 0] > 0.5) == rows.labels[:ROWS]
+    train = torch.arange(ROWS).repeat_interleave(torch.where(easy, copies, 1))
+    return rows.take(train), rows.take(torch.arange(ROWS, len(rows)))
 
 
 _fit = partial(
@@ -82,16 +84,18 @@ def blocks(seed: int) -> Iterator[Outcome]:
     return _outcomes([certified(prior, split, seed, test_set=test)], NOISY)
 
 
-def data_free(seed: int, *, trials: int = ROW_TRIALS, **settings: Any) -> Iterator[Outcome]:
+def data_free(
+    seed: int, *, trials: int = ROW_TRIALS, copies: int = 1, **settings: Any
+) -> Iterator[Outcome]:
     """The posterior learns everything from the bound rows, so here KL is what pays for it."""
-    posterior = PosteriorSettings(epochs=5, batch_size=ROWS, lr=20)
-    prior, rows = PriorSettings(kind="random", **settings), _sample(NOISY, seed)
+    posterior = PosteriorSettings(epochs=5, batch_size=ROWS * copies, lr=20)
+    prior, rows = PriorSettings(kind="random", **settings), _sample(NOISY, seed, copies)
     result = _fit(_linear, *rows, prior=prior, posterior=posterior, trials=trials, seed=seed)
     return _outcomes([result], NOISY)
 
 
-def private(seed: int) -> Iterator[Outcome]:
-    rows, test = _sample(PLAIN, seed)
+def private(seed: int, *, copies: int = 1) -> Iterator[Outcome]:
+    rows, test = _sample(PLAIN, seed, copies)
     split, settings = Split(rows, fraction=0), PriorSettings(kind="private", epsilon=0.1, std=0.3)
     prior = learn_prior(partial(_linear, PLAIN), split, settings, seed=seed)
     return _outcomes([certified(prior, split, seed, kl=4, test_set=test)], PLAIN)
@@ -146,6 +150,8 @@ CASES = (
         partial(data_free, trials=BLOCK_TRIALS, family="laplace", learn_std="layer"),
     ),
     Case("private prior", private),
+    Case("data-free prior, copies", partial(data_free, copies=8)),
+    Case("private prior, copies", partial(private, copies=8)),
     Case("best of a sweep", sweep),
     Case(f"best of {RULES}, δ shared", partial(best_holdout, priors_tried=RULES)),
     Case(f"best of {RULES}, δ unshared", partial(best_holdout, priors_tried=1), control=True),

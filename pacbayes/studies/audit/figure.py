@@ -28,25 +28,27 @@ TEST_ROWS, OTHER = ("test rows", "x", PURPLE), ("other claims", "+", GREY)
 
 def draw_figure(tallies: Sequence[Tally]) -> Figure:
     figure, (rates, gaps) = new_figure(columns=2)
-    cases, repeats = list(dict.fromkeys(t.case for t in tallies)), tallies[0].repeats
-    figure.set_size_inches(12, 2 + 0.27 * len(cases))
+    limits = {t.case: (allowed_failures(t.repeats) + 0.5) / t.repeats for t in tallies}
+    cases = list(limits)
+    figure.set_size_inches(12, 2 + 0.22 * len(cases))
     legend = {}
     for t in tallies:
         label, marker, colour = MARKS.get(t.claim, TEST_ROWS if "test_set" in t.claim else OTHER)
         gap = np.quantile(t.bounds - t.risks, DELTA) / t.risks.mean()
-        for panel, value in ((rates, t.failures / repeats), (gaps, gap)):
+        for panel, value in ((rates, t.failures / t.repeats), (gaps, gap)):
             (legend[label],) = panel.plot(
                 value, cases.index(t.case), marker, color=colour, fillstyle="none"
             )
-    limit = (allowed_failures(repeats) + 0.5) / repeats
     legend[f"δ = {DELTA}"] = rates.axvline(DELTA, color="black", linewidth=1)
-    legend[f"the test's limit, at level {LEVEL}"] = rates.axvline(limit, color=GREY, linestyle="--")
+    (legend[f"the test's limit, at level {LEVEL}"],) = rates.plot(
+        list(limits.values()), range(len(cases)), "--", color=GREY
+    )
     figure.legend(legend.values(), legend, loc="outside lower center", ncols=4, frameon=False)
 
     rates.set_yticks(range(len(cases)), [case.heading for case in cases])
     for case, tick in zip(cases, rates.get_yticklabels(), strict=True):
         tick.set_color(RED if case.control else "black")
-    rates.set(title=f"Failures in {repeats} samples", xlabel="share of samples", xlim=(-0.03, 1.03))
+    rates.set(title="Failures", xlabel="share of samples", xlim=(-0.03, 1.03))
     gaps.set_yticks(range(len(cases)), [""] * len(cases))
     gaps.set_xscale("symlog", linthresh=0.1)
     gaps.set_xticks([-1, -0.1, 0, 0.1, 1], ["−100%", "−10%", "0", "10%", "100%"])

@@ -19,6 +19,7 @@ from pacbayes.studies.truth import outputs_of
 SUBJECTS = 2**14
 POINTS_PER_DRAW = 128
 COSTS = np.array([[0, 1, 1, 1], [5, 0, 1, 1], [1, 0.5, 0, 1], [1, 1, 2, 0]])
+TAG_COSTS = (1.0, 0.7, 0.3)
 
 LOSSES: dict[str, Callable[[np.ndarray, np.ndarray, Any], np.ndarray]] = {
     "error": lambda out, y, risk: out.argmax(axis=1) != y,
@@ -31,6 +32,7 @@ LOSSES: dict[str, Callable[[np.ndarray, np.ndarray, Any], np.ndarray]] = {
     "absolute_error": lambda out, y, risk: abs(out[:, 0] - y).clip(max=risk.cap),
     "squared_error": lambda out, y, risk: ((out[:, 0] - y) ** 2).clip(max=risk.cap**2),
     "within": lambda out, y, risk: abs(out[:, 0] - y) > risk.tolerance,
+    "custom": lambda out, y, risk: ((out > 0) != y) @ TAG_COSTS,
 }
 
 
@@ -95,6 +97,15 @@ def line(dimensions: int) -> FiniteLaw:
     generator = np.random.default_rng(0)
     inputs = generator.normal(size=(SUBJECTS, dimensions))
     return _independent(inputs, 2 * inputs[:, 0] - 1 + generator.standard_t(3, SUBJECTS))
+
+
+@cache
+def tags(dimensions: int) -> FiniteLaw:
+    """Three labels a row: the signs of its first inputs, each flipped one time in ten."""
+    generator = np.random.default_rng(0)
+    inputs = generator.normal(size=(SUBJECTS, dimensions))
+    flipped = generator.random((SUBJECTS, 3)) < 0.1
+    return _independent(inputs, ((inputs[:, :3] > 0) ^ flipped).astype(np.float64))
 
 
 @cache

@@ -34,13 +34,16 @@ class Opaque(nn.Module):
 
 @torch.no_grad()
 def least_squares(network: nn.Module, rows: Rows, *, ridge: float = 1.0) -> None:
-    """Fit the last linear layer to the labels, or to logits of 4 for the true class."""
+    """Fit the last linear layer to the labels, or to logits that are 4 higher for a true class."""
     head = [layer for layer in network.modules() if isinstance(layer, nn.Linear)][-1]
     features: list[Tensor] = []
     with head.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0])):
         network(rows.inputs[:])
     width, labels = head.out_features, rows.labels.numpy()
-    goal = labels[:, None] if width == 1 else 4 * np.eye(width)[labels]
+    if labels.ndim == 2:
+        goal = 4 * labels - 2
+    else:
+        goal = labels[:, None] if width == 1 else 4 * np.eye(width)[labels]
     x = np.c_[features[0].numpy(), np.ones(len(rows))]
     fitted = torch.tensor(np.linalg.solve(x.T @ x + ridge * np.eye(x.shape[1]), x.T @ goal))
     head.weight.copy_(fitted[:-1].T)
@@ -56,6 +59,8 @@ def certified(prior: Prior, split: Split, seed: int, *, kl: float = 1.0, **optio
             outputs = posterior(rows.inputs[:])
             if prior.risk.regression:
                 loss = (outputs[:, 0] - rows.labels).abs().mean()
+            elif rows.labels.ndim == 2:
+                loss = F.binary_cross_entropy_with_logits(outputs, rows.labels.float())
             else:
                 loss = F.cross_entropy(outputs, rows.labels)
             gradients = torch.autograd.grad(loss, shifts)

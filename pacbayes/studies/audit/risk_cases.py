@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from pacbayes import risks
 from pacbayes.api import learn_prior
@@ -15,7 +15,7 @@ from pacbayes.certifier.seal import Learner
 from pacbayes.data.split import Split
 from pacbayes.risks import Risk
 from pacbayes.runs.result import Result
-from pacbayes.studies.audit.laws import FiniteLaw, clusters, line, patients
+from pacbayes.studies.audit.laws import TAG_COSTS, FiniteLaw, clusters, line, patients, tags
 from pacbayes.studies.audit.quick import Opaque, certified, least_squares
 from pacbayes.studies.audit.tallies import (
     DELTA,
@@ -33,6 +33,7 @@ from pacbayes.training.settings import PriorSettings
 MISS_LIMIT = 0.2
 MISSES: Key = ("deployed", "misses")
 FALSE_ALARMS: Key = ("deployed", "false_alarms")
+USUAL = (DEPLOYED, RANDOMIZED, DRAW, HOLDOUT)
 
 
 @dataclass(frozen=True)
@@ -52,13 +53,14 @@ class Experiment:
     blocks: bool = False
     arrange: Callable[[Rows], Rows] = lambda rows: rows
     split_seed: int | None = None
-    claims: tuple[Key, ...] = (DEPLOYED, RANDOMIZED, DRAW, HOLDOUT)
+    claims: tuple[Key, ...] = USUAL
 
     def run(self, seed: int) -> Result:
         law = self.law()
         rows = self.arrange(law.sample(self.subjects, seed))
         split = Split(rows, fraction=self.fraction, seed=self.split_seed, duplicates="natural")
         outputs = 1 if self.risk.regression else int(law.labels.max()) + 1
+        outputs = law.labels.shape[1] if law.labels.ndim == 2 else outputs
         linear = partial(nn.Linear, law.inputs.shape[1], outputs)
         make = partial(Opaque, linear) if self.blocks else linear
         settings = PriorSettings(learner=self.learner, std=self.std)
@@ -84,6 +86,10 @@ def _always_class_0(network: nn.Module, rows: Rows) -> None:
     network.get_parameter("bias").copy_(torch.tensor([1, 0]))
 
 
+def _cost_of_wrong_tags(outputs: Tensor, targets: Tensor) -> Tensor:
+    return ((outputs > 0) != targets).float() @ outputs.new_tensor(TAG_COSTS)
+
+
 FOUR_CLASSES = partial(clusters, (0.4, 0.3, 0.2, 0.1), distance=2, dimensions=8)
 LINE = partial(line, 8)
 COST = risks.Cost(matrix={"1": {"0": 5}, "2": {"1": 0.5}, "3": {"2": 2}})
@@ -107,7 +113,10 @@ SORTED = Experiment(
     arrange=_by_class,
 )
 MANY_CLASSES = Experiment(
-    partial(clusters, (1 / 16,) * 16, distance=3, dimensions=16), risks.ClassError(), subjects=3200
+    partial(clusters, (1 / 16,) * 16, distance=3, dimensions=16),
+    risks.ClassError(),
+    subjects=3200,
+    claims=(*USUAL, ("prior", "balanced"), ("draw", "balanced")),
 )
 FEW_MISSES = Experiment(
     partial(clusters, (0.75, 0.25), distance=1.5, dimensions=8),
@@ -154,6 +163,7 @@ CASES = (
     Case("absolute_error, blocks", Experiment(LINE, risks.AbsoluteError(cap=3), blocks=True)),
     Case("squared_error", Experiment(LINE, risks.SquaredError(cap=4))),
     Case("within", Experiment(LINE, risks.Within(tolerance=1.5))),
+    Case("custom", Experiment(partial(tags, 8), risks.Custom(loss=_cost_of_wrong_tags, ceiling=2))),
     Case("groups", PATIENTS),
     Case("groups, class_error", replace(PATIENTS, risk=risks.ClassError())),
     Case("few groups", FEW_PATIENTS),

@@ -51,7 +51,8 @@ def outcomes(
         best = min(results, key=lambda result: _claims(result)[key].bound)
         claim = _claims(best)[key]
         bounds = [part.bound for part in claim.parts] or [claim.bound]
-        yield Outcome.together(key, bounds, risks(best, claim.predictor))
+        true = np.asarray(risks(best, claim.predictor))
+        yield Outcome.together(key, bounds, true.mean() if key[1] == "balanced" else true)
 
 
 def _claims(result: Result) -> dict[Key, Any]:
@@ -67,6 +68,7 @@ class Case:
     name: str
     repeat: Callable[[int], Iterable[Outcome]]
     control: bool = False
+    least_repeats: int = 0
 
     @property
     def heading(self) -> str:
@@ -106,7 +108,7 @@ class Tally:
 
 def tally(case: Case, *, seed: int, repeats: int, runtime: Runtime = QUIET) -> list[Tally]:
     """Repeat a case. Every case gets the same seeds, so a control has its honest twin's rows."""
-    pairs = defaultdict(list)
+    pairs, repeats = defaultdict(list), max(repeats, case.least_repeats)
     with runtime.bar(case.name, repeats) as advance, _no_warnings():
         for repeat in range(repeats):
             for outcome in case.repeat(derive_seed("audit", seed, repeat)):
