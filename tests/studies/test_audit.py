@@ -9,10 +9,11 @@ from scipy.stats import binomtest, norm
 from pacbayes.certificate.budget import Budget
 from pacbayes.certificate.claims import CLAIMS
 from pacbayes.certificate.record import Trials
-from pacbayes.certificate.split import divide
+from pacbayes.certificate.split import Sample, divide
 from pacbayes.risks import RISKS, AbsoluteError, ClassError
 from pacbayes.studies import audit
-from pacbayes.studies.audit import CASES, error_cases, laws, risk_cases
+from pacbayes.studies.audit import CASES, decision_cases, error_cases, file_cases, laws, risk_cases
+from pacbayes.studies.audit.rates import NewRows
 from pacbayes.studies.audit.tallies import (
     DELTA,
     DEPLOYED,
@@ -38,12 +39,13 @@ def test_honest_claims_hold_and_every_control_fails(tmp_path):
     summary = audit.run(tmp_path, repeats=REPEATS)
     rows = read(tmp_path)
     honest = [row for row in rows if row["control"] == "False"]
-    assert len(rows) - len(honest) == 5
+    assert len(rows) - len(honest) == sum(case.control for case in CASES)
     for row in rows:
-        test = binomtest(int(row["failures"]), REPEATS, DELTA, alternative="greater")
+        test = binomtest(int(row["failures"]), int(row["repeats"]), DELTA, alternative="greater")
         assert float(row["p_value"]) == pytest.approx(test.pvalue)
         assert (test.pvalue <= 0.001) == (row not in honest)
-    assert {(row["predictor"], row["theorem"]) for row in honest} >= {DEPLOYED, RANDOMIZED, *CLAIMS}
+    theorems = {DEPLOYED[1], RANDOMIZED[1], *CLAIMS} - {"precision_test_set", "unanswered_test_set"}
+    assert {row["theorem"] for row in honest} >= theorems
     # A vacuous bound cannot fail, so it would pass without having been tested.
     for row in honest:
         if row["theorem"] not in ("factor_two", "disagreement"):
@@ -65,7 +67,7 @@ def test_the_error_cases_take_the_paths_they_are_named_for(monkeypatch):
     assert {(c.priors_tried, c.runs_tried) for c in sweep} == {(len(priors), len(runs))} == {(2, 4)}
 
 
-@pytest.mark.parametrize("name", sorted(set(RISKS) - {"error", "selective", "coverage", "custom"}))
+@pytest.mark.parametrize("name", sorted(set(RISKS) - {"error", "selective", "coverage"}))
 def test_each_risk_has_a_case_whose_truth_is_what_its_sample_measures(name):
     experiment = BY_NAME[name].repeat
     result = experiment.run(0)
@@ -82,6 +84,46 @@ def test_the_other_cases_take_the_paths_they_are_named_for():
     assert risk_cases.PATIENTS.run(0).certificate.unit == "group"
     winners = {risk_cases.CLOSE_RACE.run(seed).certificate.deployed.predictor for seed in range(8)}
     assert winners == {"prior", "draw"}
+
+
+@pytest.mark.parametrize(
+    ("name", "repeats", "subjects", "period"),
+    [
+        ("doubled file", True, False, False),
+        ("one common input", True, False, False),
+        ("subjects, copies", True, True, False),
+        ("drift, copies", True, False, True),
+        ("drift, subjects", False, True, True),
+    ],
+)
+def test_a_file_is_split_as_its_case_is_named(name, repeats, subjects, period):
+    split = BY_NAME[name].repeat.run(0).certificate.split
+    found = (split.distinct is not None, split.groups is not None, split.period is not None)
+    assert found == (repeats, subjects, period)
+
+
+@pytest.mark.parametrize("name", ["one common input", "subjects", "drift"])
+def test_a_files_truth_is_what_a_long_file_measures(name):
+    training = BY_NAME[name].repeat
+    source, c = training.source, training.run(0).certificate
+    grid, rows = source.new_rows(c, 0)
+    truth = rows.share((grid.x > file_cases.BOUNDARY) != rows.labels)
+    if source.dated:  # The same days, with more rows in each.
+        long = replace(source, kinds=tuple((shift, 200) for shift, _ in source.kinds)).sample(0)
+        long = long[long.date.between(*c.split.period)]
+    else:
+        long = replace(source, units=12_000).sample(1)
+    wrong = (long.x > file_cases.BOUNDARY) != long.y
+    assert wrong.groupby(level=0).mean().mean() == pytest.approx(truth, abs=0.015)
+
+
+def test_the_rates_of_a_decision_count_the_rows_that_its_claims_name():
+    c = decision_cases.TRIAGE.run(0).certificate
+    rows = NewRows(labels=np.array([0, 0, 0, 1, 1, 1]), weights=np.array([5, 1, 2, 3, 1, 4]))
+    answers = np.array([0, 1, -1, 1, 0, -1])
+    assert rows.rates(c, "holdout", answers) == [1 / 8, 1 / 8]
+    assert rows.rates(c, "precision", answers) == [1 / 4]
+    assert rows.rates(c, "unanswered", answers) == [6 / 16]
 
 
 def test_a_finite_law_gives_each_class_its_gaussian_risk():
@@ -125,6 +167,10 @@ def too_small(*arguments, losses=AbsoluteError.losses):
     return 0.8 * losses(*arguments)
 
 
+def no_copies(sample):
+    return np.ones(len(sample), bool)
+
+
 def unshared(risk, rates=ClassError.rates.fget):
     return tuple(replace(rate, share=1) for rate in rates(risk))
 
@@ -140,6 +186,8 @@ def unshared(risk, rates=ClassError.rates.fget):
         ("per-row trials", RANDOMIZED, (Trials, "pieces", property(first_stratum))),
         ("groups", RANDOMIZED, ("pacbayes.certifier.trials.pick", any_row)),
         ("absolute_error, blocks", DRAW, (AbsoluteError, "losses", too_small)),
+        ("data-free prior, copies", RANDOMIZED, (Sample, "first_copies", no_copies)),
+        ("private prior, copies", RANDOMIZED, (Sample, "first_copies", no_copies)),
     ],
 )
 def test_a_fault_in_the_certifier_is_caught(monkeypatch, case, claim, fault):

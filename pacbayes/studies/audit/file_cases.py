@@ -170,12 +170,13 @@ class Training:
     def __call__(self, seed: int) -> Iterator[Outcome]:
         result = self.run(seed)
         frame, rows = self.source.new_rows(result.certificate, seed)
-        inputs = encode_inputs(frame, result.inputs)[:]
+        inputs = encode_inputs(frame[frame.y == 0], result.inputs)[:]
 
         def predict(name: str) -> np.ndarray:
+            """One answer for each point, which serves for both of its labels."""
             if name == "randomized":
-                return outputs_of(result, name, points_per_draw=256)(inputs).argmax(dim=1).numpy()
-            return result.predict(inputs, name).numpy()
+                return np.tile(outputs_of(result, name)(inputs).argmax(dim=1).numpy(), 2)
+            return np.concatenate([result.predict(inputs, name).numpy()] * 2)
 
         return rows.outcomes(result.certificate, predict)
 

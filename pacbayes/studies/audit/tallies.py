@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from scipy.stats import binom
 
 from pacbayes.runs.result import Result
+from pacbayes.support.errors import PACBayesError
 from pacbayes.support.runtime import QUIET, Runtime, derive_seed
 
 DELTA = 0.2
@@ -111,11 +112,21 @@ def tally(case: Case, *, seed: int, repeats: int, runtime: Runtime = QUIET) -> l
     pairs, repeats = defaultdict(list), max(repeats, case.least_repeats)
     with runtime.bar(case.name, repeats) as advance, _no_warnings():
         for repeat in range(repeats):
-            for outcome in case.repeat(derive_seed("audit", seed, repeat)):
+            for outcome in _unless_refused(case, derive_seed("audit", seed, repeat)):
                 pairs[outcome.claim].append((outcome.bound, outcome.risk))
             advance(1)
     columns = {claim: np.array(values).T for claim, values in pairs.items()}
     return [Tally(case=case, claim=c, bounds=b, risks=r) for c, (b, r) in columns.items()]
+
+
+def _unless_refused(case: Case, seed: int) -> list[Outcome]:
+    """A sample on which no threshold meets a limit gives no claim, and is not counted."""
+    try:
+        return list(case.repeat(seed))
+    except PACBayesError as error:
+        if str(error).startswith("No threshold meets"):
+            return []
+        raise
 
 
 def allowed_failures(repeats: int) -> int:
