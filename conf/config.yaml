@@ -36,6 +36,7 @@ posterior:
   batch_size: 250
   surrogate: null
   sampling: null
+  basis: null  # or eigen, weights
   complexity_floor: null
   least_probability: null
   kl_weight: null

@@ -15,6 +15,7 @@ prior:
   keep_head: true
   learn_std: network
 posterior:
+  basis: weights
   epochs: 12
   lr: 40
 certificate:

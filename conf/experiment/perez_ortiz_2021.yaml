@@ -14,6 +14,7 @@ posterior:
   least_probability: 1e-5
   kl_weight: 0.1  # this, and not 1, gives the published figures: see docs/papers.md
   sampling: per_batch
+  basis: weights
   complexity_floor: 0
   epochs: 20
   lr: 5.56  # 0.005 on the weights themselves, divided by the prior's variance

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from safetensors import SafetensorError
@@ -37,9 +37,23 @@ def group(arrays: Mapping[str, Array], prefix: str) -> dict[str, Array]:
     return {name: array for head, _, name, array in parts if head == prefix}
 
 
+def orthogonal(basis: np.ndarray) -> np.ndarray:
+    """The matrix that a stored basis stands for. It is orthogonal, whatever was stored."""
+    q, r = np.linalg.qr(basis.astype(np.float64))
+    return q * np.where(r.diagonal() < 0, -1.0, 1.0)
+
+
+def rotated(weights: Any, basis: Any) -> Any:
+    """Each output's weights, as an array or a tensor, times ``basis``."""
+    return (weights.reshape(-1, len(basis)) @ basis).reshape(weights.shape)
+
+
 @dataclass(frozen=True)
 class Weights:
-    """``prior`` has network/… and std/…, ``posterior`` mean/… and std/…, ``draw`` draw/…."""
+    """``prior`` has network/… and std/…, ``posterior`` mean/… and std/…, ``draw`` draw/….
+
+    A tensor with a basis/… in ``posterior`` has its stds along the columns of that basis.
+    """
 
     prior: Arrays
     posterior: Arrays
@@ -59,12 +73,28 @@ class Weights:
 
     @property
     def gaussians(self) -> dict[str, np.ndarray]:
-        """The posterior's means and stds, without the trainer's own form of them."""
-        return {k: v for k, v in self.posterior.items() if k.startswith(("mean/", "std/"))}
+        """The posterior's means, stds and bases, without the trainer's own form of them."""
+        parts = ("mean/", "std/", "basis/")
+        return {k: v for k, v in self.posterior.items() if k.startswith(parts)}
+
+    @cached_property
+    def bases(self) -> dict[str, np.ndarray]:
+        """Only a Gaussian prior with one std for all that a basis mixes is unchanged by it."""
+        bases, stds = group(self.posterior, "basis"), group(self.prior, "std")
+        for name, basis in bases.items():
+            mean = self.posterior.get(f"mean/{name}", np.empty(0))
+            square = mean.ndim > 1 and basis.shape == (mean[0].size,) * 2
+            even = name in stds and stds[name].min() == stds[name].max()
+            if not (square and even and self.family == "gaussian" and np.isfinite(basis).all()):
+                raise PACBayesError(
+                    f"The basis of {name} must be finite and square, and span the inputs of a "
+                    "layer whose prior is Gaussian with one std."
+                )
+        return {name: orthogonal(basis) for name, basis in bases.items()}
 
     @property
     def count(self) -> int:
-        return sum(pair["mean"].size for _, pair in self._pairs())
+        return sum(pair["mean"].size for _, pair, _ in self._pairs())
 
     @property
     def kl(self) -> float:
@@ -72,15 +102,16 @@ class Weights:
         return math.fsum(self.kl_by_tensor().values()) + self.learnt_stds.nats
 
     def kl_by_tensor(self) -> dict[str, float]:
-        return {name: KL[self.family](**pair) for name, pair in self._pairs()}
+        return {name: KL[self.family](**pair) for name, pair, _ in self._pairs()}
 
     @cached_property
     def log_ratio(self) -> float:
-        draws, ratio = group(self.draw, "draw"), LOG_RATIO[self.family]
-        total = math.fsum(ratio(draw=draws[name], **pair) for name, pair in self._pairs())
+        ratio = LOG_RATIO[self.family]
+        total = math.fsum(ratio(draw=draw, **pair) for _, pair, draw in self._pairs())
         return total + self.learnt_stds.nats
 
-    def _pairs(self) -> Iterator[tuple[str, dict[str, np.ndarray]]]:
+    def _pairs(self) -> Iterator[tuple[str, dict[str, np.ndarray], np.ndarray]]:
+        """Each tensor's two laws and its draw, in coordinates in which both laws are diagonal."""
         means, stds = group(self.posterior, "mean"), group(self.posterior, "std")
         network, prior_stds = group(self.prior, "network"), group(self.prior, "std")
         for part in (means, stds, group(self.draw, "draw")):
@@ -92,8 +123,12 @@ class Weights:
         self.learnt_stds.check(self.names)
         for name in self.names:
             chosen = prior_stds[name].astype(np.float64) * self.learnt_stds.factor(name)
-            prior = {"prior_mean": network[name], "prior_std": chosen}
-            yield name, {"mean": means[name], "std": stds[name], **prior}
+            centre, mean, draw = network[name], means[name], self.draw[f"draw/{name}"]
+            if (basis := self.bases.get(name)) is not None:
+                origin = centre.astype(np.float64)
+                centre, mean, draw = (rotated(w - origin, basis) for w in (centre, mean, draw))
+            pair = {"mean": mean, "std": stds[name], "prior_mean": centre, "prior_std": chosen}
+            yield name, pair, draw
 
 
 def _read(path: Path) -> Arrays:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from pacbayes.certificate.digests import arrays_digest, noise_digest
 from pacbayes.certificate.record import Family
+from pacbayes.certificate.weights import orthogonal, rotated
 from pacbayes.certifier.networks import as_arrays
 from pacbayes.certifier.prior import Prior
 from pacbayes.support.errors import PACBayesError
@@ -41,13 +43,15 @@ def unit_noise(family: Family, shape: Sequence[int], **options: Any) -> Tensor:
 class Gaussians:
     """Means and stds in float32 on the CPU, by parameter name. With ``family`` they define Q.
 
-    ``std_steps`` is the posterior's choice among the priors of ``LearntStds``.
+    ``std_steps`` is the posterior's choice among the priors of ``LearntStds``. A tensor that is in
+    ``bases`` has its stds along the columns of its basis.
     """
 
     means: Mapping[str, Tensor]
     stds: Mapping[str, Tensor]
     family: Family = "gaussian"
     std_steps: Mapping[str, int] = field(default_factory=dict)
+    bases: Mapping[str, Tensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name, std in self.stds.items():
@@ -57,8 +61,13 @@ class Gaussians:
                     "training diverged. Lower posterior.lr."
                 )
 
+    @cached_property
+    def rotations(self) -> dict[str, Tensor]:
+        """The bases as a certificate takes them: orthogonal, and in float64."""
+        return {name: torch.from_numpy(orthogonal(b.numpy())) for name, b in self.bases.items()}
+
     def arrays(self) -> dict[str, np.ndarray]:
-        return as_arrays(mean=self.means, std=self.stds)
+        return as_arrays(mean=self.means, std=self.stds, basis=self.bases)
 
     def digest(self) -> str:
         return arrays_digest(self.arrays())
@@ -95,10 +104,13 @@ class Noise:
         It is float64, so that the density ratio is that of a true draw from Q. The network then
         rounds it, which is part of the function from weights to predictions.
         """
-        generator = self.generator(purpose, shard)
-        return {
-            name: mean.double()
-            + gaussians.stds[name].double()
-            * unit_noise(gaussians.family, mean.shape, dtype=torch.float64, generator=generator)
-            for name, mean in sorted(gaussians.means.items())
-        }
+        generator, drawn = self.generator(purpose, shard), {}
+        for name, mean in sorted(gaussians.means.items()):
+            noise = unit_noise(
+                gaussians.family, mean.shape, dtype=torch.float64, generator=generator
+            )
+            noise *= gaussians.stds[name].double()
+            if name in gaussians.bases:
+                noise = rotated(noise, gaussians.rotations[name].T)
+            drawn[name] = mean.double() + noise
+        return drawn

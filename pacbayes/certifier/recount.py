@@ -107,7 +107,8 @@ class _Replay:
         c, p = self.record, self.predictors
         self.found.compare("block_size", c.block_size, p.sampler.block_size, "the network")
         again = p.noise.weights(p.gaussians, "draw")
-        if all(torch.allclose(again[name], t, 1e-9, 1e-30) for name, t in p.draw.items()):
+        rounding = {name: 1e-9 * float(std.max()) for name, std in p.gaussians.stds.items()}
+        if all(torch.allclose(again[n], t, 1e-9, rounding[n]) for n, t in p.draw.items()):
             self.checked.append("that the drawn network is the first draw, not a chosen one")
         elif c.versions.get("torch") != torch.__version__:
             self.unchecked.append(f"that the drawn network is the first draw ({self.changes})")

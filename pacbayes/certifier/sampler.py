@@ -1,7 +1,7 @@
 """Putting draws into the prior's frozen network. This shares no code with training's layers."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.func import functional_call
 from torch.nn import functional as F
 
+from pacbayes.certificate.weights import rotated
 from pacbayes.certifier.cut import Cut
 from pacbayes.certifier.networks import eval_copy
 from pacbayes.certifier.noise import Gaussians, unit_noise
@@ -45,6 +46,7 @@ class Sampler:
     ) -> None:
         assert gaussians.family == "gaussian" or not cut.rowwise
         self.device, self.names, self.family = device, cut.names, gaussians.family
+        self.gaussians = gaussians
         self.body = eval_copy(cut.body).to(device).requires_grad_(False)
         self.means = {cut.names[n]: t.to(device) for n, t in sorted(gaussians.means.items())}
         self.stds = {cut.names[n]: t.to(device) * scale for n, t in gaussians.stds.items()}
@@ -52,6 +54,11 @@ class Sampler:
         direct = [name for name in self.means if int(name.partition(".")[0]) in self.rowwise]
         self.variances = {name: self.stds[name] ** 2 for name in direct}
         self.drawn = {n: self.body.get_parameter(n) for n in self.means if n not in direct}
+
+    @cached_property
+    def bases(self) -> dict[str, Tensor]:
+        rotations = self.gaussians.rotations.items()
+        return {self.names[name]: basis.float().to(self.device) for name, basis in rotations}
 
     @property
     def drawn_weights(self) -> int:
@@ -89,7 +96,7 @@ class Sampler:
                 x = features.clone() if first is None else self._draw(*first, generator)
                 if blocks == 1:
                     for name, parameter in self.drawn.items():
-                        parameter.copy_(self._draw(self.means[name], self.stds[name], generator))
+                        parameter.copy_(self._weights(name, self.means[name], generator))
                 for index, layer in enumerate(self.body):
                     if index in self.rowwise:
                         x = self._draw(*self._moments(index, x), generator) if index else x
@@ -144,7 +151,7 @@ class Sampler:
         for local, _ in layer.named_parameters():
             if (name := f"{index}.{local}") in self.drawn:
                 means = self.means[name].expand(blocks, *self.means[name].shape)
-                draws[local] = self._draw(means, self.stds[name], generator)
+                draws[local] = self._weights(name, means, generator)
         if not draws:
             return layer(x)
         each_block = torch.vmap(partial(functional_call, layer))
@@ -153,7 +160,14 @@ class Sampler:
     def _moments(self, index: int, x: Tensor) -> tuple[Tensor, Tensor]:
         weight, bias = f"{index}.weight", f"{index}.bias"
         mean = F.linear(x, self.means[weight], self.means.get(bias))
+        x = x @ self.bases[weight] if weight in self.bases else x
         return mean, F.linear(x * x, self.variances[weight], self.variances.get(bias)).sqrt_()
+
+    def _weights(self, name: str, means: Tensor, generator: torch.Generator) -> Tensor:
+        if name not in self.bases:
+            return self._draw(means, self.stds[name], generator)
+        noise = self._draw(torch.zeros_like(means), self.stds[name], generator)
+        return means + rotated(noise, self.bases[name].T)
 
     def _draw(self, mean: Tensor, std: Tensor, generator: torch.Generator) -> Tensor:
         options = {"generator": generator, "device": self.device, "dtype": mean.dtype}

@@ -88,10 +88,10 @@ class Result:
     def predictors(self, device: Device = "cpu") -> Predictors:
         """The certified weights on ``device``, in the internal form that ``outputs`` runs."""
         posterior, certificate = self.certified.posterior, self.certificate
-        means, stds = _tensors(posterior, "mean"), _tensors(posterior, "std")
+        means, stds, bases = (_tensors(posterior, part) for part in ("mean", "std", "basis"))
         return Predictors(
             self.posterior.prior,
-            Gaussians(means, stds, certificate.prior.family, certificate.prior.std_steps),
+            Gaussians(means, stds, certificate.prior.family, certificate.prior.std_steps, bases),
             Noise(certificate.digests.noise or self.posterior.prior.digest),
             _tensors(self.certified.draw, "draw"),
             certificate.thresholds,
@@ -300,10 +300,11 @@ def load(folder: str | Path, make_network: Any = None, *, loss: Any = None) -> R
     )
     if prior.digest != digests.prior:
         raise PACBayesError("This is not the run's network: its tensors have other types.")
-    posterior = Posterior(prior)
+    posterior, bases = Posterior(prior), _tensors(weights.posterior, "basis")
     for name, parameter in posterior.gaussians.items():
         parts = {p: torch.tensor(weights.posterior[f"{p}/{name}"]) for p in ("shift", "log_ratio")}
         load_tensors(parameter, parts)
+        parameter.basis = bases.get(name)
     for name, factor in posterior.std_factors.items():
         factor.move_to(record.std_steps[name])
     return Result(posterior, certificate, read_metrics(folder), inputs, weights)

@@ -11,7 +11,7 @@ from itertools import islice
 import torch
 from torch import Tensor, nn
 
-from pacbayes.certificate.weights import group
+from pacbayes.certificate.weights import group, rotated
 from pacbayes.data.synthetic import MarginDistribution
 from pacbayes.runs.result import Result
 from pacbayes.support.devices import full_precision
@@ -69,18 +69,25 @@ def _draws(result: Result, generator: torch.Generator) -> Iterator[nn.Module]:
     """One plain network, again and again, each time holding fresh weights from the posterior."""
     network = result.network("mean")
     means, stds = (group(result.certified.posterior, part) for part in ("mean", "std"))
+    bases = {name: torch.tensor(basis).float() for name, basis in result.certified.bases.items()}
     gaussians = [
-        (network.get_parameter(name), torch.tensor(means[name]), torch.tensor(stds[name]))
+        (
+            network.get_parameter(name),
+            torch.tensor(means[name]),
+            torch.tensor(stds[name]),
+            bases.get(name),
+        )
         for name in sorted(means)
     ]
     while True:
-        for weights, mean, std in gaussians:
+        for weights, mean, std, basis in gaussians:
             if result.certificate.prior.family == "gaussian":
                 weights.normal_(generator=generator)
             else:
                 signs = torch.randint(2, weights.shape, generator=generator) - 0.5
                 weights.exponential_(2**0.5, generator=generator).copysign_(signs)
-            weights.mul_(std).add_(mean)
+            noise = weights * std
+            weights.copy_(mean + (noise if basis is None else rotated(noise, basis.T)))
         yield network
 
 

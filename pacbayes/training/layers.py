@@ -16,6 +16,7 @@ from torch.nn import functional as F
 
 from pacbayes.certificate.budget import LAST_STEP, SEALED_STEP, STEPS_PER_NAT
 from pacbayes.certificate.record import Family
+from pacbayes.certificate.weights import rotated
 from pacbayes.certifier.noise import check_std, unit_noise
 from pacbayes.support.errors import PACBayesError
 
@@ -50,7 +51,8 @@ class GaussianParameter(nn.Module):
 
     It is trained in the prior's units: ``shift`` is (mean − prior mean) / prior std and
     ``log_ratio`` is ln(std / prior std). One learning rate then suits every layer, and KL is
-    computed without cancellation.
+    computed without cancellation. If it has a ``basis``, its noise is independent along the
+    columns of that matrix, to which ``log_ratio`` and ``std`` then refer.
 
     Args:
         prior_mean: the prior's means, which give the tensor its shape.
@@ -58,6 +60,7 @@ class GaussianParameter(nn.Module):
     """
 
     family: Family = "gaussian"
+    basis: Tensor | None
 
     def __init__(self, prior_mean: Tensor, prior_std: Tensor | float) -> None:
         super().__init__()
@@ -69,6 +72,14 @@ class GaussianParameter(nn.Module):
         self.shift = nn.Parameter(torch.zeros_like(mean))
         self.log_ratio = nn.Parameter(torch.zeros_like(mean))
         self.stretch: StdFactor | None = None  # Stored checkpoints hold it under this name.
+        self.register_buffer("basis", None)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:
+        """Loaded stds belong to the basis that they were trained in, or to none."""
+        if f"{prefix}log_ratio" in state:
+            basis = state.get(f"{prefix}basis")
+            self.basis = None if basis is None else basis.to(self.shift, copy=True)
+        super()._load_from_state_dict(state, prefix, *others)
 
     @property
     def unit(self) -> Tensor:
@@ -93,7 +104,13 @@ class GaussianParameter(nn.Module):
     def forward(self) -> Tensor:
         """One differentiable draw."""
         like = {"dtype": self.shift.dtype, "device": self.shift.device}
-        return torch.addcmul(self.mean, self.std, unit_noise(self.family, self.shift.shape, **like))
+        return self.draw(unit_noise(self.family, self.shift.shape, **like))
+
+    def draw(self, noise: Tensor) -> Tensor:
+        """The weights that ``noise``, of mean 0 and std 1, stands for."""
+        if self.basis is None:
+            return torch.addcmul(self.mean, self.std, noise)
+        return self.mean + rotated(self.std * noise, self.basis.T)
 
     def kl(self) -> Tensor:
         """KL to the prior, summed over the weights, at their current values."""
@@ -113,7 +130,17 @@ class LaplaceParameter(GaussianParameter):
 
 PARAMETERS = {kind.family: kind for kind in (GaussianParameter, LaplaceParameter)}
 STOCK_MODULES = (__name__, "pacbayes.training.posterior")
-METHODS = ("forward", "__call__", "after_stem", "kl", "with_draws", "mean", "std", "variance")
+METHODS = (
+    "forward",
+    "__call__",
+    "after_stem",
+    "kl",
+    "with_draws",
+    "mean",
+    "std",
+    "variance",
+    "draw",
+)
 
 
 def refuse_overrides(network: nn.Module) -> None:
@@ -194,7 +221,7 @@ class GaussianLinear(GaussianLayer):
 
 
 def linear_moments(
-    x: Tensor, means: Sequence[Tensor], variances: Sequence[Tensor]
+    x: Tensor, means: Sequence[Tensor], variances: Sequence[Tensor], basis: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Mean and std of a linear layer's outputs, from the moments of its weight and any bias.
 
@@ -203,9 +230,10 @@ def linear_moments(
     """
     if not x.is_meta and torch.is_autocast_enabled(x.device.type):
         with torch.autocast(x.device.type, enabled=False):  # Variances underflow in float16.
-            return linear_moments(x.float(), means, variances)
+            return linear_moments(x.float(), means, variances, basis)
+    along = x if basis is None else x @ basis
     # The floor keeps the gradient finite for an all-zero row.
-    return F.linear(x, *means), (F.linear(x * x, *variances) + 1e-30).sqrt()
+    return F.linear(x, *means), (F.linear(along * along, *variances) + 1e-30).sqrt()
 
 
 class GaussianConv2d(GaussianLayer):
@@ -263,7 +291,7 @@ class Sampler:
         if layer is self.head or layer in self.rowwise:
             means, variances, kls = zip(*map(moments_with_kl, layer.children()), strict=True)
             self.kls += kls
-            mean, std = self.moments = linear_moments(x, means, variances)
+            mean, std = self.moments = linear_moments(x, means, variances, layer.weight.basis)
             return mean if layer is self.head else torch.addcmul(mean, std, self.noise.like(mean))
         draws = {}
         for gaussian in (m for m in layer.modules() if isinstance(m, GaussianParameter)):
@@ -274,8 +302,8 @@ class Sampler:
 
 def draw_with_kl(g: GaussianParameter, noise: Tensor) -> tuple[Tensor, Tensor]:
     """``mean + std * noise`` and ``kl()``, sharing their passes over the weights."""
-    if torch.compiler.is_compiling() or g.family != "gaussian":
-        return g.mean + g.std * noise, g.kl()
+    if torch.compiler.is_compiling() or g.family != "gaussian" or g.basis is not None:
+        return g.draw(noise), g.kl()
     return _DrawWithKL.apply(g.shift, g.log_ratio, g.prior_mean, g.unit, noise)
 
 

@@ -3,19 +3,22 @@
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
+from torch.nn import functional as F
 
 from pacbayes.certificate.budget import owner
 from pacbayes.certificate.record import Caveat
 from pacbayes.certificate.weights import WEIGHT_FILES, group
-from pacbayes.certifier.networks import eval_copy, tensors
+from pacbayes.certifier.networks import eval_copy, is_constant, tensors
 from pacbayes.certifier.noise import Gaussians
 from pacbayes.certifier.prior import Prior
+from pacbayes.certifier.rows import Inputs, chunks
 from pacbayes.models.pretrained import read_tensors
 from pacbayes.support.devices import CPU
 from pacbayes.support.errors import PACBayesError, listing
@@ -30,6 +33,8 @@ from pacbayes.training.layers import (
     StdFactor,
     refuse_overrides,
 )
+
+MOST_BASIS_INPUTS, MOST_PATCHES = 4096, 4096
 
 log = logging.getLogger(__name__)
 
@@ -111,14 +116,49 @@ class Posterior(nn.Module):
 
     @torch.no_grad()
     def snapshot(self) -> Gaussians:
-        """A copy of the means and stds on the CPU, which is all that the certifier reads."""
+        """A copy of the means, stds and bases on the CPU, which is all that the certifier reads."""
         refuse_overrides(self)
+        bases = {name: p.basis for name, p in self.gaussians.items() if p.basis is not None}
         return Gaussians(
             {name: p.mean.to("cpu", torch.float32) for name, p in self.gaussians.items()},
             {name: p.std.to("cpu", torch.float32) for name, p in self.gaussians.items()},
             self.prior.family,
             {name: int(factor.step.nan_to_num(1)) for name, factor in self.std_factors.items()},
+            {name: basis.to("cpu", torch.float32, copy=True) for name, basis in bases.items()},
         )
+
+
+@torch.no_grad()
+def use_eigenbases(posterior: Posterior, features: Inputs) -> None:
+    """Turn each layer's noise to the eigenvectors of the second moment of its inputs.
+
+    Training can then cut the noise along the few directions that carry the inputs. ``features`` are
+    the stem's outputs. A layer whose stds have been trained keeps the basis that they belong to.
+    """
+    cut, moments = posterior.prior.cut, dict[str, Tensor]()
+    body = eval_copy(cut.body)
+
+    def gather(name: str, layer: Any, arguments: tuple[Tensor, ...]) -> None:
+        for x in arguments[:1]:
+            if isinstance(layer, nn.Conv2d) and layer.groups == 1 and x.ndim == 4:
+                x = F.pad(x, layer._reversed_padding_repeated_twice)
+                x = F.unfold(x, layer.kernel_size, layer.dilation, stride=layer.stride).mT
+            if x.shape[-1] == layer.weight[0].numel():
+                x = x.reshape(-1, x.shape[-1])
+                x = x[torch.linspace(0, len(x) - 1, min(len(x), MOST_PATCHES)).long()].double()
+                moments[name] = x.T @ x + moments.get(name, 0)
+
+    for name, p in posterior.gaussians.items():
+        path, _, own = cut.names[name].rpartition(".")
+        layer, fresh = body.get_submodule(path), is_constant(p.prior_std) and not p.log_ratio.any()
+        known = own == "weight" and isinstance(layer, nn.Linear | nn.Conv2d)
+        if known and fresh and p.shift[0].numel() <= MOST_BASIS_INPUTS:
+            layer.register_forward_pre_hook(partial(gather, name))
+    for batch in chunks(features):
+        body(batch.clone())
+    for name, moment in moments.items():
+        vectors = torch.linalg.eigh(moment.nan_to_num()).eigenvectors.contiguous()
+        posterior.gaussians[name].basis = vectors.to(posterior.gaussians[name].shift)
 
 
 def _swap_layers(body: nn.Sequential, gaussians: Mapping[str, GaussianParameter]) -> nn.Sequential:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from pacbayes import objectives
 from pacbayes.bounds.theorems import kl_bound
 from pacbayes.certificate.budget import owner
+from pacbayes.certifier.rows import take
 from pacbayes.certifier.split import SealedSplit
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.runtime import QUIET, Runtime
@@ -19,12 +20,13 @@ from pacbayes.training.factory import logit_reader
 from pacbayes.training.layers import NoisePool, Sampler, refuse_overrides
 from pacbayes.training.losses import QUADRATURE, clamped_cross_entropy, rescaled, smooth_zero_one
 from pacbayes.training.module import Batch, TrainingModule
-from pacbayes.training.posterior import Features, Posterior, start_from
+from pacbayes.training.posterior import Features, Posterior, start_from, use_eigenbases
 from pacbayes.training.settings import PosteriorSettings
 
 # Every bound is vacuous once KL exceeds a few nats a row.
 DIVERGED_NATS_PER_ROW = 100
 STD_FACTOR_LR = 0.5
+BASIS_ROWS = 10_000
 
 
 class PACBayesModule(TrainingModule):
@@ -66,6 +68,13 @@ class PACBayesModule(TrainingModule):
         self.on_features = type(self).training_step is PACBayesModule.training_step
         if self.on_features:
             rows = replace(rows, inputs=cut.features(rows.inputs, runtime))
+        gaussian = posterior.prior.family == "gaussian"
+        if settings.basis == "eigen" and not gaussian:
+            raise PACBayesError("posterior.basis=eigen needs prior.family=gaussian.")
+        # A learnt prior leaves its posterior too little KL for a basis to save.
+        if settings.basis == "eigen" or (settings.basis is None and gaussian and not learnt):
+            some = take(rows.inputs, torch.arange(min(len(rows), BASIS_ROWS)))
+            use_eigenbases(posterior, some if self.on_features else cut.features(some, runtime))
         if settings.epochs is None:
             min_epochs, min_steps = (2, 60) if learnt else (10, 600)
             epochs = max(min_epochs, min_steps // math.ceil(len(rows) / settings.batch_size))

@@ -131,6 +131,7 @@ class PosteriorSettings(TrainingSettings):
     batch_size: Count = 250
     surrogate: Literal["zero_one", "cross_entropy"] | None = None
     sampling: Literal["per_row", "per_batch"] | None = None
+    basis: Literal["eigen", "weights"] | None = None
     complexity_floor: NonNegative | None = None
     compile: bool | None = None
     least_probability: Annotated[float, Field(gt=0, lt=1)] | None = None
