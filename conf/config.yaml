@@ -5,6 +5,7 @@ defaults:
   - model: mlp
   - prior: split
   - risk: error
+  - method: pac_bayes
   - logger: csv
   - callbacks: null
   - experiment: null

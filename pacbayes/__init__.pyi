@@ -26,5 +26,6 @@ from .training.layers import GaussianLinear as GaussianLinear
 from .training.layers import GaussianParameter as GaussianParameter
 from .training.posterior import Posterior as Posterior
 from .training.posterior_module import PACBayesModule as PACBayesModule
+from .training.settings import PickToLearn as PickToLearn
 from .training.settings import PosteriorSettings as PosteriorSettings
 from .training.settings import PriorSettings as PriorSettings

@@ -18,6 +18,7 @@ from pacbayes.certificate.record import PriorKind
 from pacbayes.certifier.certifier import Certifier, check_settings
 from pacbayes.certifier.checks import check_outputs
 from pacbayes.certifier.networks import Factory
+from pacbayes.certifier.picking import check_picking
 from pacbayes.certifier.predictors import Predictors
 from pacbayes.certifier.prior import Prior
 from pacbayes.certifier.recount import recount_claims
@@ -47,12 +48,20 @@ from pacbayes.support.errors import PACBayesError
 from pacbayes.support.ranks import from_first_rank, join_ranks, rank, world_size
 from pacbayes.support.runtime import QUIET, Runtime, Stopwatch
 from pacbayes.training.factory import build, is_classifier
+from pacbayes.training.module import Curves
+from pacbayes.training.picking import picked_network
 from pacbayes.training.pilot import plan_trials
 from pacbayes.training.posterior import Posterior, start_caveats
 from pacbayes.training.posterior_module import PACBayesModule
 from pacbayes.training.prior_learner import PriorLearner
 from pacbayes.training.prior_module import Augment
-from pacbayes.training.settings import PosteriorSettings, PriorSettings, prior_settings
+from pacbayes.training.settings import (
+    PickToLearn,
+    PosteriorSettings,
+    PriorSettings,
+    method_settings,
+    prior_settings,
+)
 from pacbayes.training.trainer import check_trainer_settings, train
 
 
@@ -67,7 +76,8 @@ def fit(
     duplicates: str | None = None,
     time: Any = None,
     subgroups: Any = None,
-    prior: PriorKind | PriorSettings = "split",
+    method: str | PickToLearn = "pac_bayes",
+    prior: PriorKind | PriorSettings | None = None,
     posterior: PosteriorSettings | None = None,
     gaussian: str | Sequence[str] | None = None,
     augment: Augment | None = None,
@@ -105,10 +115,13 @@ def fit(
             default the time that a frame is sorted by, if any; ``False`` for none.
         subgroups: columns of a frame, or a mapping from a name to one value a training row. Each
             value gets a claim of its own.
-        prior: ``"split"``, ``"random"``, ``"pretrained"``, ``"private"``, or ``PriorSettings``.
+        method: ``"pac_bayes"``; or ``"pick_to_learn"``, or ``PickToLearn`` settings, for an
+            ordinary network that is trained on few of the rows, with no posterior.
+        prior: ``"split"``, ``"random"``, ``"pretrained"``, ``"private"``, or ``PriorSettings``. By
+            default the first or, for Pick-to-Learn, which starts from it, the second.
         posterior: the posterior's objective, optimiser, callbacks and length of training.
         gaussian: the parameters that get noise, by name or as ``"head"``. The rest are frozen.
-        augment: maps a batch of inputs to a changed one, in the prior's training alone.
+        augment: maps a batch of inputs to a changed one, in training a prior or on picks.
         delta: the probability with which each claim may be false, sampling included.
         theorem: the PAC-Bayes bound. By default Catoni's for a learnt prior, and else ``"kl"``.
         trials: how many Monte Carlo trials estimate the empirical risk. By default a pilot decides.
@@ -137,7 +150,7 @@ def fit(
     for name, value in (("seed", seed), ("split_seed", split_seed or 0)):
         if not isinstance(value, Integral):
             raise PACBayesError(f"{name}={value!r} must be a whole number.")
-    prior = prior_settings(prior)
+    prior, picking = prior_settings(prior, method), method_settings(method)
     posterior, seed = posterior or PosteriorSettings(), int(seed)
     declared = declared_settings(
         priors_tried,
@@ -170,6 +183,12 @@ def fit(
             "A Split has its rows, groups, time and seed already. Give fit the rows instead."
         )
     check_settings(risk := split.settled(risk), split, declared)
+    if picking:
+        check_picking(risk, prior.kind, split)
+        unused = {"posterior": described(posterior), "certificate.theorem": theorem}
+        unused |= {"certificate.trials": trials, "certificate.also": also}
+        for key in (*filter(unused.get, unused), *["augment"] * bool(picking.learner and augment)):
+            raise PACBayesError(f"Under this method=pick_to_learn, {key} does nothing. Unset it.")
     if prior.statement or prior.kind == "pretrained":
         runtime = replace(runtime, feature_cache=cached)
     if isinstance(folder, str | Path):
@@ -178,6 +197,7 @@ def fit(
             "split": stored["split"],
             "risk": risk.model_dump(),
             "gaussian": gaussian,
+            "method": picking,
             "prior": prior,
             "augment": augment,
             "posterior": posterior,
@@ -188,9 +208,13 @@ def fit(
         folder = RunFolder(Path(folder).expanduser(), described(config), {"kind": "csv"})
 
     with _kept_in(folder, runtime) as (runtime, keep):
-        watch, learner = Stopwatch(), PriorLearner(prior, augment, seed, runtime, risk=risk)
+        on_prior = None if picking and not prior.learnt else augment
+        watch, learner = Stopwatch(), PriorLearner(prior, on_prior, seed, runtime, risk=risk)
         with watch.time("prior"):
-            trained, curves = Posterior(sealed(make_network, split, learner, gaussian)), []
+            network, curves = sealed(make_network, split, learner, gaussian), Curves()
+            if picking:
+                network, curves = picked_network(network, split, picking, augment, runtime)
+            trained = Posterior(network)
         if declared.also:
             check_outputs(trained.prior.network, declared.also, split.bound_rows.inputs)
         with watch.time("posterior"):
@@ -252,7 +276,7 @@ def certify_fixed(
         A result whose deployed claim is a hold-out bound at the whole δ, and which predicts with
         any decision that the risk asks for.
     """
-    if taken := {"prior", "posterior", "gaussian", "augment"} & set(options):
+    if taken := {"prior", "posterior", "gaussian", "augment", "method"} & set(options):
         raise PACBayesError(f"certify_fixed trains nothing, so it takes no {min(taken)}. Use fit.")
     if not isinstance(network, nn.Module):
         return _certify_external(network, rows, test_set, statement=statement, **options)

@@ -27,7 +27,7 @@ from pacbayes.runs.folder import REPORT_FILE
 from pacbayes.runs.reopen import described_model
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.files import check_absent
-from pacbayes.training.settings import PosteriorSettings, PriorSettings, prior_settings
+from pacbayes.training.settings import PickToLearn, PosteriorSettings, PriorSettings, prior_settings
 
 
 class _TableEstimator(BaseEstimator):
@@ -37,7 +37,8 @@ class _TableEstimator(BaseEstimator):
         *,
         risk: Risk | str = "error",
         delta: float = 0.05,
-        prior: PriorSettings | str = "split",
+        method: PickToLearn | str = "pac_bayes",
+        prior: PriorSettings | str | None = None,
         posterior: PosteriorSettings | None = None,
         priors_tried: int | None = None,
         runs_tried: int | None = None,
@@ -49,7 +50,7 @@ class _TableEstimator(BaseEstimator):
         subgroups: Any = None,
     ) -> None:
         self.network, self.risk, self.delta, self.data = network, risk, delta, data
-        self.prior, self.posterior = prior, posterior
+        self.method, self.prior, self.posterior = method, prior, posterior
         self.priors_tried, self.runs_tried = priors_tried, runs_tried
         self.random_state, self.split_seed = random_state, split_seed
         self.duplicates, self.time, self.subgroups = duplicates, time, subgroups
@@ -77,7 +78,7 @@ class _TableEstimator(BaseEstimator):
         if risk.regression != isinstance(self, RegressorMixin):
             other = "PACBayesRegressor" if risk.regression else "PACBayesClassifier"
             raise PACBayesError(f"risk={risk.name} belongs to {other}.")
-        prior = prior_settings(self.prior)
+        prior = prior_settings(self.prior, self.method)
         named = None if isinstance(self.subgroups, Mapping) else self.subgroups
         options |= {"test_fraction": 0, "time": self.time, "subgroups": named, **(self.data or {})}
         duplicates = reading_of_repeats(options.pop("duplicates", self.duplicates))
@@ -97,6 +98,7 @@ class _TableEstimator(BaseEstimator):
             network_factory(model, split.description),
             split,
             risk=risk,
+            method=self.method,
             prior=prior,
             posterior=self.posterior,
             gaussian=model.get("gaussian"),
@@ -216,7 +218,8 @@ class PACBayesRegressor(RegressorMixin, _TableEstimator):
         cap: float | None = None,
         tolerance: float | None = None,
         delta: float = 0.05,
-        prior: PriorSettings | str = "split",
+        method: PickToLearn | str = "pac_bayes",
+        prior: PriorSettings | str | None = None,
         posterior: PosteriorSettings | None = None,
         priors_tried: int | None = None,
         runs_tried: int | None = None,
@@ -228,6 +231,7 @@ class PACBayesRegressor(RegressorMixin, _TableEstimator):
         subgroups: Any = None,
     ) -> None:
         self.network, self.risk, self.delta, self.data = network, risk, delta, data
+        self.method = method
         self.prior, self.posterior, self.cap, self.tolerance = prior, posterior, cap, tolerance
         self.priors_tried, self.runs_tried = priors_tried, runs_tried
         self.random_state, self.split_seed = random_state, split_seed

@@ -5,6 +5,7 @@ from pacbayes.bounds.binomial import (
     binary_kl_inverse,
     block_limit,
     clopper_pearson,
+    compression_bound,
     exact_tail_bound,
     per_row_limit,
 )
@@ -45,6 +46,7 @@ __all__ = [
     "block_limit",
     "catoni_bound",
     "clopper_pearson",
+    "compression_bound",
     "covering_term",
     "disintegrated_bound",
     "exact_tail_bound",

@@ -84,6 +84,30 @@ def per_row_limit(*, errors: int, trials: int, delta: float) -> float:
     return binary_kl_inverse(errors / trials, -math.log(delta) / trials)
 
 
+def compression_bound(*, k: int, n: int, delta: float) -> float:
+    """Bound on the risk of what is learnt from k of n rows (Campi and Garatti 2023, Theorem 4).
+
+    Args:
+        k: the rows that were picked, and the others that are still wrong.
+        n: all the rows, which are independent.
+        delta: the probability with which the bound may be false.
+    """
+    check_count("n", n, least=0)
+    _check_errors(k, n)
+    check_delta(delta)
+    if k == n:
+        return 1.0
+    m = np.arange(n - 1, k - 1, -1)
+    log_ratios = np.log1p(-k / (m + 1)).cumsum()  # ln of C(m, k) / C(n, k)
+
+    def rejected(risk: float) -> bool:
+        terms = log_ratios - (n - m) * math.log1p(-risk)
+        top = terms.max()  # The margin is for rounding in the sums.
+        return bool(top + math.log(np.exp(terms - top).sum()) > math.log(n / delta) + 1e-9)
+
+    return clip_up(_upper_root(rejected, k / n))
+
+
 def frequencies(histogram: Mapping[int, int], most: int) -> tuple[np.ndarray, np.ndarray]:
     """A histogram of whole numbers up to ``most``, as values in [0, 1] and their counts."""
     check_count("block_size", most, least=1)

@@ -61,6 +61,11 @@ class Budget:
     def holdout(self) -> float:
         return self.delta / self.priors_tried
 
+    def picking(self, kept: int, rounds: int) -> float:
+        """Every run picks anew. The last round has half of its δ, and the others share the rest."""
+        share = 1 / 2 if kept == rounds else 1 / (2 * rounds)
+        return share * self.delta / max(self.priors_tried, self.runs_tried)
+
     @property
     def test_rows(self) -> float:
         return self.delta / self.runs_tried

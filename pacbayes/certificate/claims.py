@@ -8,7 +8,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pacbayes.bounds.betting import balanced_bound, betting_bound
-from pacbayes.bounds.binomial import allowed_misses, clopper_pearson, exact_tail_bound
+from pacbayes.bounds.binomial import (
+    allowed_misses,
+    clopper_pearson,
+    compression_bound,
+    exact_tail_bound,
+)
 from pacbayes.bounds.checks import check_count, require
 from pacbayes.bounds.theorems import Theorem, disintegrated_bound
 from pacbayes.certificate import randomized
@@ -24,7 +29,7 @@ from pacbayes.certificate.record import (
     Evidence,
     Part,
 )
-from pacbayes.risks.base import Decision, Rate
+from pacbayes.risks.base import Decision, Rate, Risk
 from pacbayes.risks.decisions import GRID
 from pacbayes.support.errors import PACBayesError
 
@@ -109,8 +114,15 @@ def is_test(claim: Claim) -> bool:
     return claim.theorem.endswith("test_set")
 
 
+def can_pick(risk: Risk) -> bool:
+    """Whether Pick-to-Learn covers it: a row is right or wrong, with no threshold to choose."""
+    return risk.levels == 1 and not risk.decision
+
+
 def candidates(c: Certificate) -> dict[Key, float]:
     """The networks that may be deployed, with shares of δ that were fixed beforehand."""
+    if c.prior.picking:
+        return {("prior", "compression"): 1.0}
     shares = {("prior", "holdout"): 1 - c.draw_share, ("draw", "disintegrated"): c.draw_share}
     return {key: share for key, share in shares.items() if share}
 
@@ -269,6 +281,14 @@ def _draw(c: Certificate, predictor: str, _: Rate, counts: Evidence) -> tuple[fl
     return betting_bound(histogram=histogram, levels=levels, log_ratio=ratio, delta=delta), evidence
 
 
+def _compression(c: Certificate, _: str, rate: Rate, counts: Evidence) -> tuple[float, Evidence]:
+    """``errors`` counts the picked units too."""
+    assert c.prior.picking is not None
+    k, n = _number(counts, "errors"), _number(counts, "rows")
+    delta = c.budget.picking(c.prior.picking.round, c.prior.picking.rounds)
+    return compression_bound(k=k, n=n, delta=delta), {"errors": k, "rows": n, "delta_spent": delta}
+
+
 def _factor_two(c: Certificate, *_: object) -> tuple[float, Evidence]:
     assert c.bound is not None
     return min(2 * c.bound, 1.0), {"randomized_bound": c.bound}
@@ -383,10 +403,16 @@ CLAIMS = {
     ),
     "holdout": Kind(
         ("prior",),
-        lambda c, _: c.prior.epsilon is None,  # A private prior saw the bound rows.
+        lambda c, _: not (c.prior.epsilon or c.prior.picking),  # Those saw the bound rows.
         _bound_counts,
         _holdout,
         rates=_rates,
+    ),
+    "compression": Kind(
+        ("prior",),
+        lambda c, _: bool(c.prior.picking) and can_pick(c.risk) and not c.prior.epsilon,
+        lambda c, _, found: found.bound.compressed(c, found.picked),
+        _compression,
     ),
     "test_set": Kind(
         ("draw", "mean", "prior"),
@@ -406,6 +432,7 @@ CLAIMS = {
             len(c.risk.rates) > 1
             and bool(_share_of(c, p))
             and not (c.thresholds or c.split.groups or c.split.in_time or c.prior.epsilon)
+            and not c.prior.picking
         ),
         lambda c, p, found: [[{}]],
         _balanced,
@@ -414,7 +441,7 @@ CLAIMS = {
     ),
     "subgroups": Kind(
         ("prior", "draw"),
-        lambda c, p: bool(c.subgroups and _share_of(c, p)),
+        lambda c, p: bool(c.subgroups and _share_of(c, p) and not c.prior.picking),
         _subgroup_counts,
         _subgroup,
         rates=_subgroup_rates,

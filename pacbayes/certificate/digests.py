@@ -44,6 +44,7 @@ def prior_digest(
     declared: list[object] = [] if risk.plain_error else [risk.model_dump()]
     if prior.family != "gaussian" or prior.learn_std:
         declared += [prior.family, prior.learn_std]
+    declared += [vars(prior.picking)] if prior.picking else []
     return digest("prior", tensors, split, rows, prior.kind, prior.epsilon, *declared)
 
 

@@ -90,6 +90,21 @@ class Scored:
             for reading in sample.masks
         ]
 
+    def compressed(self, c: Certificate, picked: np.ndarray) -> Readings:
+        """For each rate, the units that have a row at ``picked`` or a wrong one, or its copy."""
+        rows = self.sample
+        used = c.risk.losses(self.outputs["prior"], rows.labels) > 0
+        used[picked] = True
+        readings, copies = [], rows.identities()
+        for reading, marked in zip(rows.masks, (used, np.isin(copies, copies[used])), strict=False):
+            if rows.groups is not None:
+                marked = np.isin(rows.groups, rows.groups[marked])
+            units = [Population.of(m & reading, rows.groups) for m in c.risk.masks(rows.labels)]
+            readings.append(
+                [{"errors": int((u.totals(marked * 1) > 0).sum()), "rows": len(u)} for u in units]
+            )
+        return readings
+
     def _sample(self, c: Certificate, risk: Risk) -> Sample:
         """A threshold needs independent rows."""
         decides = isinstance(risk, Decision)
@@ -101,7 +116,8 @@ class Findings:
     """All that claims about fixed predictors are made from.
 
     ``seen`` says that the test rows repeat training rows more than chance explains, and
-    ``head_only`` that the last linear layer alone is Gaussian.
+    ``head_only`` that the last linear layer alone is Gaussian. ``picked`` is the places among the
+    bound rows of those that Pick-to-Learn trained on.
     """
 
     bound: Scored
@@ -110,6 +126,7 @@ class Findings:
     log_ratio: float = 0.0
     head_only: bool = False
     disagreement: Evidence | None = None
+    picked: Any = None
 
 
 def histogram_of(evidence: Evidence) -> tuple[dict[int, int], int]:

@@ -14,7 +14,7 @@ ADDED = {
     "split.groups claims.parts",
     3: "digest scope classes draw_share draw_theorem thresholds subgroups checks distinct "
     "also.distinct claims.distinct prior.keeps_wrappers split.duplicates split.distinct "
-    "split.earlier split.period digests.encoder",
+    "split.earlier split.period digests.encoder prior.picking",
 }
 """The fields that each format added."""
 

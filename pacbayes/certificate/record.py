@@ -153,7 +153,18 @@ class Caveat(_Strict):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Picking(_Strict):
+    """Pick-to-Learn kept the network of this ``round``. With a ``head``, only that was trained."""
+
+    round: Whole
+    rounds: Count
+    head: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
 class PriorRecord(_Strict):
+    """With ``picking``, the stored network is what Pick-to-Learn made of a prior of this kind."""
+
     kind: PriorKind
     seed: int = 0
     epsilon: Annotated[float, Field(gt=0, le=1e100)] | None = None
@@ -162,11 +173,12 @@ class PriorRecord(_Strict):
     learn_std: Scope | None = None
     std_steps: dict[str, Count] = field(default_factory=dict, hash=False)
     keeps_wrappers: bool = False
+    picking: Picking | None = None
 
     @property
     def learnt(self) -> bool:
         """Whether it is a trained network, rather than a data-free or a private one."""
-        return self.kind in LEARNT_KINDS
+        return self.kind in LEARNT_KINDS or self.picking is not None
 
     @property
     def learnt_stds(self) -> LearntStds:

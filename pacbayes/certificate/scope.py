@@ -78,6 +78,7 @@ def with_assumptions(c: Certificate, *, cached: bool = False) -> Certificate:
     """``cached`` says that features were read from disk."""
     in_time, grouped = c.split.in_time, c.unit == "group"
     exact = c.thresholds or c.prior.epsilon or c.theorem not in (None, "catoni", "betting")
+    exact = exact or c.prior.picking
     sentences = (
         in_time
         and (
@@ -108,6 +109,9 @@ def with_assumptions(c: Certificate, *, cached: bool = False) -> Certificate:
         "were read from all rows.",
         "No step before this run, such as a fitted scaler or a choice of columns, learnt from the "
         "bound rows, and any code given for the prior's training read only the rows handed to it.",
+        c.prior.picking
+        and "The learner read only the rows that were picked for it, and its randomness and "
+        "settings owe nothing to the others.",
         c.prior.statement and f"The user states: {c.prior.statement}",
         c.prior.epsilon
         and f"The prior is {c.prior.epsilon:g}-differentially private while its noise is unknown. "

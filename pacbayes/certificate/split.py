@@ -56,7 +56,7 @@ class Sample:
     def first_copies(self) -> np.ndarray:
         """Which rows repeat no earlier row. Equal rows of two named subjects are no repeats."""
         first = np.zeros(len(self), bool)
-        first[np.unique(self._identities(), return_index=True)[1]] = True
+        first[np.unique(self.identities(), return_index=True)[1]] = True
         return first
 
     def with_readings(self, duplicates: Duplicates) -> "Sample":
@@ -67,7 +67,7 @@ class Sample:
 
     def without_copies(self) -> np.ndarray:
         first, labels = self.first_copies(), self.labels.reshape(len(self), -1)
-        origins = np.unique(self._identities(), return_index=True, return_inverse=True)
+        origins = np.unique(self.identities(), return_index=True, return_inverse=True)
         if (differ := (labels != labels[origins[1][origins[2]]]).any(axis=1)).any():
             raise PACBayesError(
                 f"data.duplicates=copies, but {differ.sum():,} row(s) repeat another's inputs with "
@@ -86,7 +86,7 @@ class Sample:
             readings.append(np.bincount(chosen, minlength=len(self)) > 0)
         return replace(self, groups=None, readings=tuple(readings))
 
-    def _identities(self) -> np.ndarray:
+    def identities(self) -> np.ndarray:
         keys = np.arange(len(self)) if self.keys is None else self.keys
         if self.groups is None:
             return keys

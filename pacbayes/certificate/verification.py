@@ -30,12 +30,13 @@ from pacbayes.certificate.weights import SIGNATURE, WEIGHT_FILES, Weights, group
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.files import read_file, read_json
 
+ON_BOUND_ROWS = ("holdout", "disintegrated", "compression")
 NEEDS_RECOUNT = (
     "the counts of errors, which need the data (--recount checks them)",
     "that the draw is the first one, and that the network suits the trials and claims (likewise)",
 )
 NEVER_CHECKED = (
-    "that the prior came from the rows it names: it is not trained again",
+    "that the prior came from the rows it names or picked: it is not trained again",
     "what the .pt2 files compute: they were compared when written, and loading them runs a pickle",
     "the certificate's assumptions and scope",
     "that the theorems, the shares of δ and the counts of priors and runs were fixed beforehand",
@@ -163,6 +164,7 @@ def _check_settings(c: Certificate, found: Mismatches) -> None:
         "block_size is 1, but only Gaussian weights allow a draw for each row": (
             c.prior.family != "gaussian" and c.block_size == 1
         ),
+        "prior.picking cannot go with a posterior": bool(c.prior.picking and digests.posterior),
         "draw_share must be 0, 0.1 or 1": c.draw_share not in (0, 0.1, 1),
     }
     found.extend(fault for fault, present in faults.items() if present)
@@ -175,7 +177,7 @@ def _check_counts(c: Certificate, found: Mismatches) -> None:
     sizes = [c.n] if c.split.distinct is None else [c.n, c.split.distinct]
     counted = {"parts": [[t.n for t in each] for each in trials_of(c)]} if c.bound else {}
     for index, claim in enumerate(c.claims):
-        if claim.theorem in ("holdout", "disintegrated") and (claim.parts or not c.thresholds):
+        if claim.theorem in ON_BOUND_ROWS and (claim.parts or not c.thresholds):
             rows = [[counts.get("rows", -1) for counts in each] for each in claim.readings]
             counted[f"claims[{index}].evidence.rows"] = rows
         if c.claim(claim.predictor, claim.theorem) is not claim:

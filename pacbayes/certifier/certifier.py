@@ -116,7 +116,7 @@ class Certifier:
             doubts += self._unknown_labels(labels)
             unseen += [] if found.seen else [split.test.inputs]
         if not predictors.draw:
-            return found, doubts
+            return replace(found, picked=np.asarray(self.prior.picked.get("rows", ()))), doubts
         ratio = predictors.weights.log_ratio
         found = replace(found, log_ratio=ratio, head_only=self.prior.cut.head_only)
         if unseen and self.prior.risk.plain_error and not split.record.groups:

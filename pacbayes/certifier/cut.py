@@ -122,7 +122,8 @@ class Cut:
                 lambda at: compute(inputs[torch.tensor(at)]), torch.arange(len(inputs))
             )
         features, done = first.new_empty((len(inputs), *first.shape[1:])), 0
-        cache = runtime.feature_cache if first.ndim == 2 and self.names else None
+        has_head = first.ndim == 2 and list(self.body.parameters())
+        cache = runtime.feature_cache if has_head else None
         fetch = cache(stem, compute, runtime.device) if cache else compute
         with runtime.bar("Fixed features", len(inputs)) as advance:
             for batch in chunks(inputs):

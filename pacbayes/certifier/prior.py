@@ -34,7 +34,8 @@ class Prior:
 
     It has the fields of its ``record`` too, such as ``kind`` and ``seed``. ``example`` is a batch
     of zeros shaped like the inputs, and ``description`` says how those are read. ``digest`` seals
-    the tensors, their law, the risk, the split and the rows seen.
+    the tensors, their law, the risk, the split and the rows seen. After Pick-to-Learn,
+    ``picked["rows"]`` holds the places of the bound rows that it was trained on.
     """
 
     record: PriorRecord
@@ -46,6 +47,7 @@ class Prior:
     split_digest: str
     rows_digest: str | None
     description: Mapping[str, Any] = field(repr=False)
+    picked: Mapping[str, Tensor] = field(default_factory=dict, repr=False)
     counted: "Counted | None" = field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -53,6 +55,9 @@ class Prior:
         self.network.requires_grad_(False).zero_grad()
         if self.family != "gaussian":
             self.cut = self.cut.in_blocks()
+        if self.picking:
+            self.cut = self.cut.in_blocks()
+            self.cut.names, self.cut.gaussian_layers = {}, []
         self._seal = self._current_digest()
 
     def __getattr__(self, name: str) -> Any:
@@ -74,7 +79,7 @@ class Prior:
         return {n: "gaussian" if n in self.stds else "frozen" for n in tensors(self.network)}
 
     def arrays(self) -> dict[str, np.ndarray]:
-        return as_arrays(network=tensors(self.network), std=self.stds)
+        return as_arrays(network=tensors(self.network), std=self.stds, picked=self.picked)
 
     def check_seal(self) -> None:
         # A caller's train() must neither change nor spoil the certificate.

@@ -240,6 +240,8 @@ def compare(options: Namespace) -> int:
     if certificate.contradicted:  # The other bounds assume the same of the rows.
         print(*refutations(certificate), *reservations(certificate), sep="\n")
         return CONTRADICTED
+    if certificate.prior.picking:
+        raise PACBayesError("compare needs a prior that saw no bound row. Use method=pac_bayes.")
     task = run_task(folder, options.data, options.test_data, options.unlabelled_data)
     check_same_rows(certificate, split := certified_split(certificate, task))
     bound_rows = split.bound_rows

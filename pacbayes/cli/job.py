@@ -41,6 +41,7 @@ def run_job(config: Config, folder: Path, sweep: str | None) -> None:
         split,
         prior=prior,
         posterior=posterior,
+        method=config.picking(make_plug) or "pac_bayes",
         gaussian=config_as_run.gaussian,
         augment=None if affine == Affine() else affine,
         risk=as_risk(config.risk),

@@ -23,6 +23,8 @@ from pacbayes.support.files import csv_text, write_file
 from pacbayes.support.settings import Settings, as_tuple
 from pacbayes.wording.sentences import headline, statement
 
+EPOCHS = ("prior/epoch", "picking/epoch", "posterior/epoch")
+
 log = logging.getLogger(__name__)
 
 CERTIFIED = (
@@ -93,7 +95,7 @@ class Dashboard(Logger):
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         with self.tolerating():
-            epoch = metrics.get("prior/epoch", metrics.get("posterior/epoch"))
+            epoch = next((metrics[key] for key in EPOCHS if key in metrics), None)
             self.record(metrics, step if epoch is None else int(epoch))
 
     def publish(self, certificate: Certificate, metrics: Mapping[str, Any]) -> None:
@@ -155,7 +157,7 @@ class CsvFiles(Dashboard):
     rows: Sequence[Mapping[str, float]] = ()
 
     def record(self, metrics: Mapping[str, float], step: int | None) -> None:
-        if {"prior/epoch", "posterior/epoch"} & set(metrics):
+        if set(EPOCHS) & set(metrics):
             self.rows = [*self.rows, metrics]
             header = list(dict.fromkeys(key for row in self.rows for key in row))
             cells = ([row.get(key) for key in header] for row in self.rows)
@@ -223,8 +225,8 @@ class Wandb(Dashboard):
                 ) from error
             self._cleanup = stack.pop_all()
         # wandb's own step only rises, so each training is drawn against its epochs instead.
-        for name in ("prior", "posterior"):
-            self.experiment.define_metric(f"{name}/*", step_metric=f"{name}/epoch")
+        for key in EPOCHS:
+            self.experiment.define_metric(key.replace("epoch", "*"), step_metric=key)
 
     def _start(self, arguments: dict[str, Any]) -> Any:
         import wandb

@@ -32,6 +32,10 @@ CURVES: dict[str, dict[str, tuple[str, str]]] = {
         "prior/loss": ("training", ORANGE),
         "prior/validation_loss": ("validation", GREEN),
     },
+    "Pick-to-Learn: rows, by round": {
+        "picking/picked": ("picked", ORANGE),
+        "picking/picked_or_wrong": ("picked or wrong", GREEN),
+    },
     "Posterior: estimates": {
         "posterior/bound_estimate": ("bound (estimate)", GREY),
         "posterior/objective": ("objective", GREEN),

@@ -11,13 +11,23 @@ from pacbayes.certificate.budget import CertificateSettings
 from pacbayes.risks import as_risk
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.settings import Settings
-from pacbayes.training.settings import PosteriorSettings, PriorSettings
+from pacbayes.training.settings import PickToLearn, PosteriorSettings, PriorSettings
 
 if TYPE_CHECKING:
     from pacbayes.certificate.split import Task
     from pacbayes.data.split import Split
 
-GROUPS = ("data", "model", "prior", "augment", "posterior", "certificate", "trainer", "risk")
+GROUPS = (
+    "data",
+    "model",
+    "prior",
+    "augment",
+    "posterior",
+    "certificate",
+    "trainer",
+    "risk",
+    "method",
+)
 INPUT_PATHS = (
     *("data.root", "data.path", "data.test_path", "data.unlabelled_path"),
     *("model.weights", "posterior.start"),
@@ -27,6 +37,7 @@ FREE = ("logger", "tags", "prior_cache")
 """Settings that change no result, so a resumed run may have others."""
 PLUGS = ("objective", "optimizer", "scheduler", "learner", "callbacks")
 Group = dict[str, Any]
+MakePlug = Callable[[str, Any], Any]
 
 
 class Config(Settings):
@@ -47,6 +58,7 @@ class Config(Settings):
     split_seed: Annotated[int, Field(ge=0, lt=2**32)] | Literal["labels"] | None
     prior_cache: str | None = None
     risk: Group = Field(default={"name": "error"})
+    method: Group = Field(default={"name": "pac_bayes"})
     callbacks: Group | None = None
     tags: list[str | int] | None = None
 
@@ -58,26 +70,29 @@ class Config(Settings):
         if gaussian is not None and not all(isinstance(p, str | int) for p in patterns):
             raise PACBayesError(f"model.gaussian={gaussian} must be a name or a list of names.")
         self.settings()
+        augmented = any(self.augment.values())
+        if not (self.picking() and not augmented) and self.model.get("centres"):
+            raise PACBayesError("model.centres needs method=pick_to_learn, and no augmentation.")
         if "matrix" in self.risk and self.risk.get("name") != "cost":
             raise PACBayesError("risk.matrix is not a setting of this risk. It needs risk=cost.")
         as_risk(self.risk)
 
     def settings(
-        self, make_plug: Callable[[str, Any], Any] | None = None
+        self, make_plug: MakePlug | None = None
     ) -> tuple[PriorSettings, PosteriorSettings, CertificateSettings]:
         """Users' code is left out, unless ``make_plug(key, value)`` is given to build it."""
-
-        def plugged(prefix: str, values: Group) -> Group:
-            named = {k: v for k, v in values.items() if k in PLUGS and _names_code(v)}
-            plugs = {k: make_plug(prefix + k, v) for k, v in named.items()} if make_plug else {}
-            return {k: v for k, v in values.items() if k not in named} | plugs
-
+        plugged = partial(_plugged, make_plug)
         top_level = plugged("", {"objective": self.objective, "callbacks": self.callbacks})
         return (
             PriorSettings(**plugged("prior.", self.prior)),
             PosteriorSettings(**top_level, **plugged("posterior.", self.posterior)),
             CertificateSettings(**self.certificate),
         )
+
+    def picking(self, make_plug: MakePlug | None = None) -> PickToLearn | None:
+        if self.method == {"name": "pac_bayes"}:
+            return None
+        return PickToLearn(**_plugged(make_plug, "method.", self.method))
 
     def task(self, stored: Mapping[str, Any] | None = None) -> "Task":
         """The rows that ``data`` describes, read now. ``stored`` is a run's ``inputs.json``."""
@@ -97,6 +112,12 @@ class Config(Settings):
         if chosen is None:
             return None
         return [str(name) for name in (chosen if isinstance(chosen, list) else [chosen])]
+
+
+def _plugged(make_plug: MakePlug | None, prefix: str, values: Group) -> Group:
+    named = {k: v for k, v in values.items() if k in PLUGS and _names_code(v)}
+    plugs = {k: make_plug(prefix + k, v) for k, v in named.items()} if make_plug else {}
+    return {k: v for k, v in values.items() if k not in named} | plugs
 
 
 def checked(config: Mapping[str, Any]) -> Config:
@@ -120,7 +141,7 @@ def migrated_config(config: dict[str, Any]) -> dict[str, Any]:
     config = {"risk": {"name": "error"}} | config  # Format 1 had no other risk.
     if "data" not in config:
         return {"split": {"seed": "labels", "duplicates": "natural", "time": False}} | config
-    former: dict[str, Any] = {"data.duplicates": "natural"}
+    former: dict[str, Any] = {"data.duplicates": "natural", "method.name": "pac_bayes"}
     if config["data"].get("kind") in ("table", "text", "image_folder", "arrays"):
         former["split_seed"] = "labels"
     if config["data"].get("kind") in ("table", "text"):

@@ -292,11 +292,12 @@ def load(folder: str | Path, make_network: Any = None, *, loss: Any = None) -> R
         risk=certificate.risk.with_code(loss) if loss else certificate.risk,
         network=network,
         stds=_tensors(weights.prior, "std"),
-        cut=Cut(network, weights.names, example),
+        cut=Cut(network, record.picking.head if record.picking else weights.names, example),
         example=example,
         split_digest=digests.split,
         rows_digest=digests.bound_rows if record.kind == "private" else digests.prior_rows,
         description=inputs,
+        picked=_tensors(weights.prior, "picked"),
     )
     if prior.digest != digests.prior:
         raise PACBayesError("This is not the run's network: its tensors have other types.")

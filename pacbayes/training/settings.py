@@ -146,5 +146,37 @@ class PosteriorSettings(TrainingSettings):
             )
 
 
-def prior_settings(prior: Any) -> PriorSettings:
+def prior_settings(prior: Any, method: Any = "pac_bayes") -> PriorSettings:
+    """By default PAC-Bayes learns its prior, and Pick-to-Learn keeps every row for the bound."""
+    prior = ("random" if method_settings(method) else "split") if prior is None else prior
     return prior if isinstance(prior, PriorSettings) else PriorSettings(kind=prior)
+
+
+class PickToLearn(Settings):
+    """Settings of Pick-to-Learn, as in ``pb.fit(..., method=PickToLearn(rounds=20))``.
+
+    The fields are the config keys ``method.FIELD``, which docs/configuration.md describes. Each
+    setting that you try counts in ``priors_tried``.
+    """
+
+    prefix = "method."
+
+    name: Literal["pick_to_learn"] = "pick_to_learn"
+    rounds: Count = 40
+    picks: Count | None = None
+    order: Literal["random", "worst"] = "random"
+    steps: Count = 100
+    batch_size: Annotated[int, Field(ge=2)] = 64
+    lr: Positive | None = None
+    weight_decay: NonNegative = 0.05
+    label_smoothing: Fraction = 0.1
+    learner: Plug | None = None
+
+
+def method_settings(method: Any) -> PickToLearn | None:
+    """None stands for PAC-Bayes."""
+    if isinstance(method, PickToLearn) or method == "pac_bayes":
+        return None if method == "pac_bayes" else method
+    if method != "pick_to_learn":
+        raise PACBayesError(f"method={method!r} must be pac_bayes or pick_to_learn.")
+    return PickToLearn()

@@ -16,6 +16,7 @@ THEOREMS = {
     "disagreement": "disagreement",
     "test_set": "limit from test rows",
     "holdout": "hold-out bound",
+    "compression": "compression bound",
     "balanced": "one bound on the mean over classes",
     "subgroups": "the worst subgroup",
     **{name: f"its {what}" for name, what in SIDE_CLAIMS.items()},
@@ -33,7 +34,15 @@ def deployed_name(c: Certificate) -> str:
     """A network whose claim is contradicted is not one to deploy, and so is not called that."""
     if c.deployed.file is None:
         return "model"
-    return PREDICTORS[c.deployed.predictor if c.contradicted else "deployed"]
+    return predictor_name(c, c.deployed.predictor if c.contradicted else "deployed")
+
+
+def predictor_name(c: Certificate, predictor: str) -> str:
+    return (
+        "picked rows' network"
+        if c.prior.picking and predictor == "prior"
+        else PREDICTORS[predictor]
+    )
 
 
 def class_names(c: Certificate, inputs: Mapping[str, Any]) -> Sequence[str]:
@@ -95,7 +104,7 @@ def statement(c: Certificate, predictor: str = "deployed") -> list[str]:
     """All that must be read with a predictor's answers: its claims, their scope and the caveats."""
     if c.contradicted:
         return [*refutations(c), *reservations(c)]
-    name = PREDICTORS[predictor]
+    name = predictor_name(c, predictor)
     if predictor in ("deployed", c.deployed.predictor):
         claims = [headline(c), *beside_headline(c)]
     elif predictor == c.predictor:
@@ -151,6 +160,6 @@ def _sentence(c: Certificate, claim: Certificate | Claim | Deployed, subject: st
         text += " That is for a random row of a random subject, and any one may fare worse."
     elif grouped:
         text += " That is an average over subjects, and any one may fare worse."
-    if c.split.in_time and decided:
+    if c.split.in_time and (decided or c.prior.picking):
         text += f" It takes that period's {units(c)} as independent and alike."
     return text

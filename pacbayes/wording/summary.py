@@ -15,6 +15,7 @@ from pacbayes.wording.sentences import (
     deployed_name,
     deployment,
     measured,
+    predictor_name,
     random_weights,
     statement,
     theorem_name,
@@ -62,7 +63,7 @@ def every_claim(c: Certificate) -> str:
     rows = [(_heading(c), "", "")]
     claims: list[Any] = [c.deployed, *[c] * (c.bound is not None), *c.claims]
     for claim in claims:
-        name = deployed_name(c) if claim is c.deployed else PREDICTORS[claim.predictor]
+        name = deployed_name(c) if claim is c.deployed else predictor_name(c, claim.predictor)
         note = theorem_name(claim.theorem) + (", corrected for selection" * (claim is c.deployed))
         note += vacuous(claim.bound, c.risk)
         rows.append((f"  {name}", certified(claim.bound, c.risk), note))
@@ -76,13 +77,20 @@ def _heading(c: Certificate) -> str:
 
 def _certified_rows(c: Certificate) -> Iterator[Row]:
     yield _heading(c), "", ""
-    origin = f"the {PREDICTORS[c.deployed.predictor]}; " * bool(c.deployed.file)
+    origin = f"the {predictor_name(c, c.deployed.predictor)}; " * bool(c.deployed.file)
     origin += theorem_name(c.deployed.theorem)
     size = f"n = {c.n:,} bound {units(c)}"
     if c.split.distinct is not None:
         size += f", and {c.split.distinct:,} distinct ones if repeats are copies"
     origin += f" on {size}" * (c.bound is None)
     yield f"  {deployed_name(c)}", certified(c.deployed.bound, c.risk), origin
+    if picking := c.prior.picking:
+        used = sum(counts["errors"] for counts in c.claims[0].counts)
+        yield (
+            "    picked or still wrong",
+            f"{used:,}",
+            f"{units(c)}, in the best of {picking.rounds} rounds",
+        )
     if c.bound is None:
         return
     note = "fresh weights for every input" + (", no threshold" * (c.deployed.threshold is not None))

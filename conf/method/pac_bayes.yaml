@@ -1,0 +1,1 @@
+name: pac_bayes
