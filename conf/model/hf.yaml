@@ -10,3 +10,6 @@ preprocessing: declared  # as the model's own files say; or basic
 prompt: null  # put before each text: the model's default prompt, if it has one
 image_size: null  # the model's own
 crop: true  # if the model's own resizing does
+centres: null  # of a kernel head, for method=pick_to_learn
+sharpness: null
+ridge: null

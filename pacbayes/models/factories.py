@@ -12,6 +12,7 @@ from torch import nn
 from pacbayes.certifier.networks import Factory
 from pacbayes.models import standard
 from pacbayes.models.hugging_face import hf_classifier, pinned
+from pacbayes.models.kernel import KernelHead
 from pacbayes.models.pretrained import completed_timm, load_weights, timm_classifier
 from pacbayes.models.scattering import scattering_classifier
 from pacbayes.models.table_encoder import TableEncoder
@@ -84,13 +85,18 @@ def network_factory(
             raise PACBayesError(f"model.{key}={value!r} must be true or false.")
     if inputs["kind"] == "table":
         shape = (TableEncoder(dict(inputs), bins=bins).out_features,)
+    keys = ("centres", "sharpness", "ridge") if kind in ("scattering", "hf") else ()
+    kernel = {key: value for key in keys if (value := options.pop(key, None)) is not None}
     supplied = {"restoring": restoring}
+    kernel = kernel and checked_arguments(KernelHead.__init__, kernel, prefix="model.", supplied={})
     arguments = checked_arguments(BUILDERS[kind], options, prefix="model.", supplied=supplied)
     if restoring:
         arguments |= {k: v for k, v in (("weights", None), ("pretrained", False)) if k in arguments}
 
     def make_network() -> nn.Module:
         network = BUILDERS[kind](shape, classes, **arguments)
+        if kernel and isinstance(network, nn.Sequential):
+            network[-1] = KernelHead(network[-1].in_features, classes, **kernel)  # type: ignore[arg-type]
         first: nn.Module | None = None
         if inputs["kind"] == "table":
             first = TableEncoder(dict(inputs), bins=bins)

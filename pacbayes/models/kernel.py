@@ -5,16 +5,23 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from pacbayes.support.errors import PACBayesError
+from pacbayes.support.settings import Count, Positive
 
 
 class KernelHead(nn.Module):
-    """Logits from exp(``sharpness`` · (cosine − 1)) between a unit vector and each centre.
+    """Logits from exp(``sharpness`` · (cosine − 1)) between a row's features and each centre.
 
     The centres are the features of the rows that it was solved on, so its weights reveal those.
     """
 
     def __init__(
-        self, features: int, classes: int, *, centres: int, sharpness: float, ridge: float
+        self,
+        features: int,
+        classes: int,
+        *,
+        centres: Count,
+        sharpness: Positive = 1.5,
+        ridge: Positive = 0.1,
     ) -> None:
         super().__init__()
         self.sharpness, self.ridge = sharpness, ridge
@@ -22,7 +29,7 @@ class KernelHead(nn.Module):
         self.weight = nn.Parameter(torch.zeros(classes, centres))
 
     def similarities(self, x: Tensor) -> Tensor:
-        return (self.sharpness * (x @ self.centres.T - 1)).exp()
+        return (self.sharpness * (F.normalize(x) @ self.centres.T - 1)).exp()
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(self.similarities(x), self.weight)
@@ -34,7 +41,7 @@ class KernelHead(nn.Module):
                 f"{count:,} rows are picked, more than model.centres={len(self.centres)}. Make "
                 "that at least method.rounds times method.picks."
             )
-        self.centres[:count] = x
+        self.centres[:count] = F.normalize(x)
         gram = self.similarities(x)[:, :count].double() + self.ridge * torch.eye(count)
         targets = F.one_hot(labels, len(self.weight)).double() - 1 / len(self.weight)
         self.weight[:, :count] = torch.linalg.solve(gram, targets).T

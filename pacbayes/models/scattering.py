@@ -15,11 +15,10 @@ from pydantic import Field
 from torch import nn
 from torch.nn import functional as F
 
-from pacbayes.models.kernel import KernelHead
 from pacbayes.models.sketches import Subject, sketches
 from pacbayes.models.standard import check_images
 from pacbayes.models.wavelets import Scattering
-from pacbayes.support.settings import Count, Positive
+from pacbayes.support.settings import Count
 
 DRAWINGS = 8000
 
@@ -32,9 +31,6 @@ def scattering_classifier(
     basis: Literal["none", Subject],
     components: Count,
     whitening: Annotated[float, Field(ge=0, le=1)] = 0.25,
-    centres: Count | None = None,
-    sharpness: Positive | None = None,
-    ridge: Positive | None = None,
     restoring: bool = False,
 ) -> nn.Sequential:
     """Fixed layers that give each image a feature vector of unit length, then one ``nn.Linear``.
@@ -42,7 +38,6 @@ def scattering_classifier(
     Unless ``basis`` is ``"none"``, each channel is projected onto the leading ``components``
     principal directions of such drawings, or onto all if there are fewer. Each direction is divided
     by its std to the power ``whitening``: 0 keeps their scales and 1 evens them out.
-    With ``centres``, the last layer is a ``KernelHead`` with room for so many rows.
     When ``restoring``, the projection holds zeros, for stored buffers to replace.
     """
     check_images("scattering", input_shape, side=8)
@@ -57,9 +52,7 @@ def scattering_classifier(
             projection.directions.copy_(directions / stds**whitening)
         layers.append(projection)
         features = components
-    kernel = {"centres": centres, "sharpness": sharpness or 1.5, "ridge": ridge or 0.1}
-    head = functools.partial(KernelHead, **kernel) if centres else nn.Linear  # type: ignore[arg-type]
-    return nn.Sequential(*layers, nn.Flatten(), UnitNorm(), head(channels * features, classes))
+    return nn.Sequential(*layers, nn.Flatten(), UnitNorm(), nn.Linear(channels * features, classes))
 
 
 class Deskew(nn.Module):
