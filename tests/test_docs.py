@@ -197,6 +197,7 @@ def test_the_manual_names_every_setting_and_field():
     for page, fields in (
         ("configuration", {*pb.PriorSettings.model_fields} - {"kind"}),
         ("configuration", pb.PosteriorSettings.model_fields),
+        ("configuration", {*pb.PickToLearn.model_fields} - {"name"}),
         ("certificate", pb.Certificate.__dataclass_fields__),
     ):
         named = re.findall(r"`(?:\w+\.)?(\w+)`", (DOCS / f"{page}.md").read_text())
