@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 import torch
 from torch import nn
+from torch.distributions import MultivariateNormal, kl_divergence
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import TensorDataset
 
@@ -56,6 +57,16 @@ def save_without_exports(result, folder):
 
 def certifier_of(posterior, split):
     return Certifier(Predictors.of(posterior.prior, posterior.snapshot(), seed=0), split)
+
+
+def kl_and_log_ratio(q, p, weights, name):
+    """Of one tensor, by torch. With a basis, each output's weights get a full covariance."""
+    if (stored := weights.posterior.get(f"basis/{name}")) is not None:
+        basis = torch.linalg.qr(torch.tensor(stored).double()).Q
+        q = MultivariateNormal(q.mean, basis @ q.variance.diag_embed() @ basis.T)
+        p = MultivariateNormal(p.mean, p.variance.diag_embed())
+    draw = torch.tensor(weights.draw[f"draw/{name}"])
+    return torch.stack([kl_divergence(q, p).sum(), (q.log_prob(draw) - p.log_prob(draw)).sum()])
 
 
 def reissued(c, trials=None, *, fewer_errors=None):

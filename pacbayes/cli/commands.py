@@ -164,6 +164,7 @@ def predict(options: Namespace) -> int:
     from pacbayes.support.files import csv_text, write_file
     from pacbayes.wording.sentences import statement
 
+    device = find_device(options.accelerator, "--accelerator")
     _refuse_sweep(options.run, needs_network=True)
     if options.output and options.output.exists():
         raise PACBayesError(f"{options.output} exists. Choose another name, or delete it first.")
@@ -171,7 +172,6 @@ def predict(options: Namespace) -> int:
         raise PACBayesError(f"The output is CSV, so name it {options.output.with_suffix('.csv')}.")
     if options.probabilities and options.predictor != "deployed":
         raise PACBayesError("--probabilities are calibrated for the deployed network alone.")
-    device = find_device(options.accelerator, "--accelerator")
     result = load(options.run, options.factory)
     inputs, names = read_inputs(options.input, result.inputs, **_how_written(options))
     outputs = result.outputs(inputs, options.predictor, device=device)

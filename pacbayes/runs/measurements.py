@@ -21,7 +21,7 @@ from pacbayes.certifier.rows import take
 from pacbayes.certifier.sampler import Sampler, keeper
 from pacbayes.risks import Risk
 from pacbayes.risks.base import Decision
-from pacbayes.runs.shift import input_series, output_series, shares_of
+from pacbayes.runs.shift import input_series, output_series, shares_of, watched_rows
 from pacbayes.training.factory import logit_reader
 
 FLATNESS_SCALES = (0.0, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0)
@@ -67,9 +67,11 @@ def measure(certifier: Certifier, certificate: Certificate) -> dict[str, Any]:
                 "rows": where,
                 "counts": _confusion(outputs, rows.labels, classes),
             }
-        series = input_series(split.scored_rows.inputs, split.description)
-        series += output_series(risk.kept_outputs(certifier.scores["prior"].numpy()), certificate)
-        metrics["shares"] = shares_of(series, split.scored)
+        some = torch.tensor(np.sort(watched_rows(split.scored)))  # All may not fit in memory.
+        series = input_series(split.scored_rows.inputs, split.description, some)
+        kept = risk.kept_outputs(certifier.scores["prior"][some].numpy())
+        series += output_series(kept, certificate)
+        metrics["shares"] = shares_of(series, split.scored.take(some.numpy()))
         if predictors.draw and own_figures:
             metrics["flatness"] = {
                 "rows": where,

@@ -31,7 +31,7 @@ class Shift:
     at_least: float
 
 
-def input_series(inputs: Any, description: Mapping[str, Any]) -> Series:
+def input_series(inputs: Any, description: Mapping[str, Any], rows: Any = slice(None)) -> Series:
     """A table's or a vector's encoded inputs, but for those that may identify a row or subject."""
     row, private = inputs[:1], {description.get("group"), *description.get("not_compared", ())}
     numbers = row.ndim == 2 and row.is_floating_point() and "layout" not in description
@@ -42,7 +42,7 @@ def input_series(inputs: Any, description: Mapping[str, Any]) -> Series:
         names = ["" if name in private else f"input {name!r}" for name in columns]
     else:
         return []
-    return [pair for pair in zip(names, inputs[:].cpu().numpy().T, strict=True) if pair[0]]
+    return [pair for pair in zip(names, inputs[rows].cpu().numpy().T, strict=True) if pair[0]]
 
 
 def output_series(scores: np.ndarray, c: Certificate) -> Series:
@@ -62,9 +62,13 @@ def independent_rows(sample: Sample) -> np.ndarray:
     return np.flatnonzero(sample.one_row_a_subject(0).masks[0])
 
 
+def watched_rows(sample: Sample) -> np.ndarray:
+    return np.random.default_rng(0).permutation(independent_rows(sample))[:MOST_UNITS]
+
+
 def shares_of(series: Series, sample: Sample) -> list[dict[str, Any]]:
     """A quarter of the rows fix the bins, at central quantiles, and the others are counted."""
-    rows, found = np.random.default_rng(0).permutation(independent_rows(sample))[:MOST_UNITS], []
+    rows, found = watched_rows(sample), []
     first, rest = np.split(rows, [len(rows) // 4])
     for name, values in series if len(rows) >= LEAST_UNITS else ():
         known = np.sort(values[first][~np.isnan(values[first])].astype(np.float64))

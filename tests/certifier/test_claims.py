@@ -7,12 +7,12 @@ import pytest
 import torch
 from scipy import optimize, special, stats
 from torch import nn
-from torch.distributions import Normal, kl_divergence
+from torch.distributions import Normal
 
 import pacbayes as pb
 from pacbayes.certifier.rows import Rows
 from pacbayes.certifier.seal import noisy_class_sums
-from tests.support import blobs, quick_fit
+from tests.support import blobs, kl_and_log_ratio, quick_fit
 
 TEST = blobs(300, seed=1, spread=1.5)
 
@@ -58,13 +58,12 @@ def test_every_claim_pays_its_share(kind):
         charge = 0.1**2 / 2 + 0.1 * math.sqrt(math.log(4 / share) / (2 * n))
         return kl_inverse(risk, (nats + math.log(4 * n**0.5 / share)) / n + charge)
 
-    kl = ratio = 0.0
+    nats = 0.0
     for name, g in result.posterior.gaussians.items():
         q = Normal(g.mean.detach().double(), g.std.detach().double())
         p = Normal(prior.means[name].double(), prior.stds[name].double())
-        h = torch.tensor(result.certified.draw[f"draw/{name}"])
-        kl += kl_divergence(q, p).sum().item()
-        ratio += (q.log_prob(h) - p.log_prob(h)).sum().item()
+        nats += kl_and_log_ratio(q, p, result.certified, name)
+    kl, ratio = nats.tolist()
     pieces = c.strata or [c]
     nats = math.log(len(pieces) * runs / (0.1 * delta))
     upper = sum(

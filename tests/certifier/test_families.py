@@ -10,7 +10,7 @@ import pytest
 import torch
 from scipy import stats
 from torch import nn
-from torch.distributions import Laplace, Normal, kl_divergence
+from torch.distributions import Laplace, Normal
 
 import pacbayes as pb
 from pacbayes import risks
@@ -18,7 +18,7 @@ from pacbayes.certificate.budget import LAST_STEP, LearntStds
 from pacbayes.certifier.sampler import Sampler
 from pacbayes.support.devices import CPU
 from tests.certificate.test_verification import rewrite
-from tests.support import blobs, certifier_of, quick_fit, small_mlp
+from tests.support import blobs, certifier_of, kl_and_log_ratio, quick_fit, small_mlp
 
 LAWS = {"gaussian": Normal, "laplace": lambda mean, std: Laplace(mean, std / math.sqrt(2))}
 CASES = [("laplace", None), ("gaussian", "network"), ("gaussian", "layer"), ("laplace", "layer")]
@@ -40,16 +40,15 @@ def test_kl_and_the_density_ratio_are_torchs_plus_the_price_of_the_stds(run):
     owners = {None: [], "network": ["network"], "layer": ["0", "2"]}[record.learn_std]
     assert list(record.std_steps) == owners
     assert all(step != 150 for step in record.std_steps.values())
-    kl = ratio = sum(math.log(math.pi**2 * j**2 / 6) for j in record.std_steps.values())
+    nats = sum(math.log(math.pi**2 * j**2 / 6) for j in record.std_steps.values())
     for name in weights.names:
         j = record.std_steps.get("network") or record.std_steps.get(name[0], 150)
         mean0, std0 = (torch.tensor(weights.prior[f"{k}/{name}"]) for k in ("network", "std"))
         mean, std = (torch.tensor(weights.posterior[f"{k}/{name}"]) for k in ("mean", "std"))
         q = LAWS[record.family](mean.double(), std.double())
         p = LAWS[record.family](mean0.double(), std0.double() * math.exp(3) * math.exp(-j / 50))
-        draw = torch.tensor(weights.draw[f"draw/{name}"])
-        kl += kl_divergence(q, p).sum().item()
-        ratio += (q.log_prob(draw) - p.log_prob(draw)).sum().item()
+        nats += kl_and_log_ratio(q, p, weights, name)
+    kl, ratio = nats.tolist()
     assert result.certificate.kl == pytest.approx(kl, rel=1e-9)
     assert result.certificate.claims[0].evidence["log_ratio"] == pytest.approx(ratio, rel=1e-9)
     assert result.posterior.kl().item() == pytest.approx(kl, rel=1e-4)

@@ -16,6 +16,7 @@ from pacbayes.certifier.noise import PURPOSES, Noise
 from pacbayes.certifier.rows import pick
 from pacbayes.certifier.sampler import CALL_NUMBERS, Sampler
 from pacbayes.certifier.trials import MonteCarlo, Shard, count_disagreements
+from pacbayes.training.posterior import use_eigenbases
 from tests.certifier.test_networks import flat, twice
 from tests.support import Operations, blobs, certifier_of, small_mlp
 
@@ -29,10 +30,13 @@ NETWORKS = {
 }
 
 
-def wide_posterior(make, shape, rows=20):
+def wide_posterior(make, shape, rows=20, basis="weights"):
     split = pb.Split(blobs(2 * rows, shape=shape))
     prior = pb.learn_prior(make, split, pb.PriorSettings(epochs=0, relative_std=0.7))
     posterior = pb.Posterior(prior)
+    if basis == "eigen":
+        use_eigenbases(posterior, prior.cut.features(split.bound_rows.inputs))
+        assert posterior.snapshot().bases
     torch.manual_seed(0)
     for parameter in posterior.parameters():
         if parameter.requires_grad:
@@ -46,18 +50,20 @@ def trials_on(posterior, split):
 
 def plain_predictions(posterior, x, draws):
     """The textbook procedure: draw every weight, and call the user's own network."""
-    gaussians = posterior.snapshot()
-    weights = {
-        name: mean + gaussians.stds[name] * torch.randn(draws, *mean.shape)
-        for name, mean in gaussians.means.items()
-    }
+    gaussians, weights = posterior.snapshot(), {}
+    for name, mean in gaussians.means.items():
+        noise = gaussians.stds[name] * torch.randn(draws, *mean.shape)
+        if name in gaussians.bases:
+            noise = (noise.flatten(2) @ gaussians.bases[name].T).view_as(noise)
+        weights[name] = mean + noise
     network = copy.deepcopy(posterior.prior.network)
     return torch.vmap(lambda w: torch.func.functional_call(network, w, x))(weights).argmax(-1)
 
 
 @pytest.mark.parametrize("name", NETWORKS)
-def test_each_rows_predictions_have_the_law_of_plain_sampling(name):
-    posterior, split = wide_posterior(*NETWORKS[name])
+@pytest.mark.parametrize("basis", ["weights", "eigen"])
+def test_each_rows_predictions_have_the_law_of_plain_sampling(name, basis):
+    posterior, split = wide_posterior(*NETWORKS[name], basis=basis)
     x, cut = split.bound_rows.inputs[:4], posterior.prior.cut
     plain = plain_predictions(posterior, x, 40_000)
     sampler = Sampler(cut, posterior.snapshot(), CPU)
@@ -80,8 +86,9 @@ def test_the_estimate_and_its_limit_agree_with_plain_sampling(name, trials):
 
 
 @pytest.mark.parametrize("name", ["convolution", "tokens"])
-def test_blocks_of_one_call_get_independent_draws_of_the_right_law(name):
-    posterior, split = wide_posterior(*NETWORKS[name])
+@pytest.mark.parametrize("basis", ["weights", "eigen"])
+def test_blocks_of_one_call_get_independent_draws_of_the_right_law(name, basis):
+    posterior, split = wide_posterior(*NETWORKS[name], basis=basis)
     x, cut = split.bound_rows.inputs[:4], posterior.prior.cut
     plain = plain_predictions(posterior, x, 40_000)
     sampler, generator = Sampler(cut, posterior.snapshot(), CPU), torch.Generator().manual_seed(0)

@@ -8,6 +8,7 @@ import yaml
 
 import pacbayes as pb
 from pacbayes.models.factories import network_factory
+from pacbayes.models.recipes import Preprocessing
 from pacbayes.runs.config import checked
 from tests.support import QUICK, blobs
 
@@ -166,7 +167,10 @@ def test_every_recipe_composes_at_the_published_delta(cli):
         done = cli("train", f"experiment={recipe.stem}", "--cfg", "job")
         config = checked(yaml.safe_load(done.stdout))
         assert config.settings()[2].delta == 0.035
-        network_factory(config.model, {"kind": "image", "shape": [1, 28, 28], "classes": range(10)})
+        model = config.model
+        if model["kind"] == "hf":  # As a run completes it, but for what the hub would say.
+            model = Preprocessing.of(model).completed(model, None)
+        network_factory(model, {"kind": "image", "shape": [1, 28, 28], "classes": range(10)})
 
 
 @pytest.mark.slow

@@ -101,7 +101,8 @@ def test_a_cache_that_cannot_be_written_costs_no_run(cache, caplog):
     assert "PACBAYES_FEATURES" in caplog.text
 
 
-def test_lazy_rows_are_read_twice_and_may_not_change():
+def test_lazy_rows_are_read_twice_and_may_not_change(monkeypatch):
+    monkeypatch.setattr("pacbayes.runs.shift.MOST_UNITS", 100)  # Those alone are read once more.
     x, labels = (tensor.clone() for tensor in TRAIN.tensors)
     reads = []
 

@@ -6,6 +6,7 @@ Later versions may read, split and pool such data in other ways, but not for the
 import hashlib
 import io
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -96,7 +97,11 @@ def draws_like_the_release():
     ("name", "begun"),
     [("unfinished", {"prior": 12, "posterior": 2}), ("unfinished_prior", {"prior": 6})],
 )
-def test_an_unfinished_run_goes_on_from_its_checkpoints_with_its_split(name, begun, cli):
+def test_an_unfinished_run_goes_on_from_its_checkpoints_with_its_split(
+    name, begun, cli, monkeypatch
+):
+    # As where the fixture was made. With AVX-512, NumPy's own gives a bin's edge of 0 another sign.
+    monkeypatch.setattr(np, "arcsinh", np.vectorize(math.asinh, otypes=[float]))
     expected, config = unpack(name), Path("run/config.yaml")
     old_path = yaml.safe_load(config.read_text())["data"]["path"]
     new_path = json.dumps(str(Path("rows.csv").resolve()))

@@ -63,7 +63,8 @@ def test_each_risk_is_stated_in_its_own_units_in_the_summary_and_the_report(name
         assert "vacuous:" not in text
     assert_states(statement(c, "randomized")[0], pattern, c.bound)
     balanced = c.claim(c.deployed.predictor, "balanced")
-    assert str(result).count("confidence") == 1 + (name == "class_error") == 1 + bool(balanced)
+    claims = str(result).count("% confidence")
+    assert claims == 1 + (name == "class_error") == 1 + bool(balanced)
     assert len(str(result).splitlines()) <= 22
     assert ("Confusion matrix" in page.texts) != risk.regression
 

@@ -290,6 +290,7 @@ def _scaling(values: np.ndarray, version: int) -> Input:
     scale = {"median": median - offset, "spread": spread, "mean": mean, "std": std}
     quantiles = np.unique(np.quantile(squashed, np.linspace(0, 1, BINS + 1)).round(4)).tolist()
     if version > 1:
+        quantiles = [edge + 0.0 for edge in quantiles]  # That last digit can make a zero −0.
         low, high = round(quantiles[0], 2), round(quantiles[-1], 2)
         quantiles[0], quantiles[-1] = float(math.floor(low)), float(math.ceil(high))
     return {"offset": offset, **scale, "quantiles": quantiles if len(quantiles) > 2 else []}
