@@ -16,8 +16,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from pacbayes.models.sketches import Subject, sketches
-from pacbayes.models.standard import check_images
+from pacbayes.models.standard import BothWays, check_images
 from pacbayes.models.wavelets import Scattering
+from pacbayes.support.errors import PACBayesError
 from pacbayes.support.settings import Count
 
 DRAWINGS = 8000
@@ -38,11 +39,14 @@ def scattering_classifier(
     Unless ``basis`` is ``"none"``, each channel is projected onto the leading ``components``
     principal directions of such drawings, or onto all if there are fewer. Each direction is divided
     by its std to the power ``whitening``: 0 keeps their scales and 1 evens them out.
+    Under ``"scenes"`` the three colours are projected together.
     When ``restoring``, the projection holds zeros, for stored buffers to replace.
     """
     check_images("scattering", input_shape, side=8)
     channels, height, width = input_shape
-    layers, features = _coefficient_layers(height, width, deskew)
+    if basis == "scenes" and channels != 3:
+        raise PACBayesError(f"model.basis=scenes needs colour images, not {channels} channels.")
+    layers, features = _coefficient_layers(basis, height, width, deskew)
     if basis != "none":
         components = min(components, features)
         projection = Projection(features=features, components=components)
@@ -51,7 +55,7 @@ def scattering_classifier(
             projection.centre.copy_(centre)
             projection.directions.copy_(directions / stds**whitening)
         layers.append(projection)
-        features = components
+        features, channels = components, 1 if basis == "scenes" else channels
     return nn.Sequential(*layers, nn.Flatten(), UnitNorm(), nn.Linear(channels * features, classes))
 
 
@@ -73,6 +77,14 @@ class Deskew(nn.Module):
         slant = mean(dx * dy) / mean(dy * dy).clamp(min=1e-2)
         sources = torch.broadcast_tensors(x + mean(x) + slant * y, y + mean(y))
         return F.grid_sample(images, torch.stack(sources, -1), align_corners=False)
+
+
+class Opponents(nn.Module):
+    """RGB as brightness and two colour contrasts, since an edge's modulus has no sign."""
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        r, g, b = images.unbind(1)
+        return torch.stack([(r + g + b) / 3**0.5, (r - b) / 2**0.5, (r - 2 * g + b) / 6**0.5], 1)
 
 
 class SignedRoot(nn.Module):
@@ -101,11 +113,17 @@ class Projection(nn.Module):
         return (vectors - self.centre) @ self.directions
 
 
-def _coefficient_layers(height: int, width: int, deskew: bool) -> tuple[list[nn.Module], int]:
+def _coefficient_layers(
+    basis: str, height: int, width: int, deskew: bool
+) -> tuple[list[nn.Module], int]:
     """The layers ahead of the projection, and how many features they give for each channel."""
+    layers: list[nn.Module] = [Deskew()] * deskew
+    if basis == "scenes":  # A photograph's mirror image is of the same class.
+        coarse = Scattering(height=height, width=width, most_cells=4)
+        layers += BothWays(Opponents(), coarse, SignedRoot()).eval(), nn.Flatten(), UnitNorm()
+        return layers, 3 * coarse.features
     scattering = Scattering(height=height, width=width)
-    layers = [scattering, SignedRoot(), UnitNorm()]
-    return [Deskew(), *layers] if deskew else layers, scattering.features
+    return [*layers, scattering, SignedRoot(), UnitNorm()], scattering.features
 
 
 @functools.cache
@@ -113,7 +131,7 @@ def _principal_axes(
     subject: Subject, height: int, width: int, deskew: bool, components: int
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The drawings' mean features, their leading directions as columns, and the std along each."""
-    layers, features = _coefficient_layers(height, width, deskew)
+    layers, features = _coefficient_layers(subject, height, width, deskew)
     transform = nn.Sequential(*layers, nn.Flatten())
     drawings = sketches(subject, height=height, width=width)
     cloud = torch.empty(DRAWINGS, features)

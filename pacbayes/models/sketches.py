@@ -1,4 +1,4 @@
-"""Images drawn by rule: pen strokes, and silhouettes of things to wear or carry.
+"""Images drawn by rule: pen strokes, silhouettes of things to wear or carry, and colour scenes.
 
 They stand in for data where a prior may see none. The rules come from general knowledge of what
 handwriting and catalogue photographs look like; no number here was measured on a data set.
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw, ImageFilter, ImageOps
 
-Subject = Literal["strokes", "silhouettes"]
+Subject = Literal["strokes", "silhouettes", "scenes"]
 Point = tuple[float, float]
 
 # Several times the size of a small image, so that shrinking smooths the edges.
@@ -22,12 +22,12 @@ SEED = 0
 
 
 def sketches(subject: Subject, *, height: int, width: int) -> Iterator[torch.Tensor]:
-    """An endless run of light-on-black images, 1×H×W in [0, 1], the same at every call."""
+    """An endless run of images, C×H×W in [0, 1], the same at every call."""
     rng = random.Random(SEED)
-    draw = {"strokes": _handwriting, "silhouettes": _photograph}[subject]
+    draw = {"strokes": _handwriting, "silhouettes": _photograph, "scenes": _scene}[subject]
     while True:
         image = draw(rng, (width, height))
-        yield torch.from_numpy(np.array(image, np.float32) / 255)[None]
+        yield torch.from_numpy(np.atleast_3d(np.array(image, np.float32)) / 255).permute(2, 0, 1)
 
 
 def _handwriting(rng: random.Random, size: tuple[int, int]) -> Image.Image:
@@ -204,3 +204,30 @@ def _fabric(rng: random.Random, size: tuple[int, int]) -> np.ndarray:
         across, down = (np.sin(np.linspace(0, rng.uniform(25, 80), side)) for side in size)
         shade += rng.uniform(0.1, 0.5) * (down[:, None] + rng.choice((0, 1)) * across)
     return np.exp(np.tanh(shade))
+
+
+def _scene(rng: random.Random, size: tuple[int, int]) -> Image.Image:
+    """Ever smaller shapes heaped before a horizon, as in the dead-leaves model of photographs."""
+
+    def varied(colour: Sequence[int]) -> tuple[int, ...]:
+        light = rng.gauss(0, 50)
+        return tuple(min(max(round(c + light + rng.gauss(0, 20)), 0), 255) for c in colour)
+
+    u, base = rng.uniform, varied((120, 120, 120))
+    draw = ImageDraw.Draw(image := Image.new("RGB", (CANVAS, CANVAS), varied(base)))
+    draw.rectangle((0, CANVAS * u(0.25, 1), CANVAS, CANVAS), varied(base))
+    spread, stretch = u(0.15, 0.4), rng.gauss(0, 0.25)
+    for index in range(1, rng.randint(10, 150)):
+        radius, aspect = u(0.18, 0.54) / index**0.5, math.exp(rng.gauss(stretch, 0.25))
+        x, y, across, down = (
+            rng.gauss(0.5, spread),
+            rng.gauss(0.5, spread),
+            radius * aspect,
+            radius / aspect,
+        )
+        box = [CANVAS * edge for edge in (x - across, y - down, x + across, y + down)]
+        if rng.random() < 0.4:
+            draw.polygon([(u(*box[::2]), u(*box[1::2])) for _ in range(4)], varied(base))
+        else:
+            rng.choice((draw.ellipse, draw.ellipse, draw.rectangle))(box, varied(base))
+    return image.resize(size, Image.Resampling.LANCZOS)

@@ -26,15 +26,15 @@ class Scattering(nn.Module):
     Each channel is transformed by itself, and is taken to be zero beyond the frame.
     """
 
-    def __init__(self, *, height: int, width: int) -> None:
+    def __init__(self, *, height: int, width: int, most_cells: int = MOST_CELLS) -> None:
         super().__init__()
         self.fine = nn.Buffer(_morlets(scale=1, taps=7))
         # An even length centres the filter between the two pixels that a stride of 2 merges.
         self.coarse = nn.Buffer(_morlets(scale=2, taps=12))
-        self.down = nn.Buffer(_averages(height, stride=1))
-        self.across = nn.Buffer(_averages(width, stride=1))
-        self.half_down = nn.Buffer(_averages(height, stride=2))
-        self.half_across = nn.Buffer(_averages(width, stride=2))
+        self.down = nn.Buffer(_averages(height, most_cells, stride=1))
+        self.across = nn.Buffer(_averages(width, most_cells, stride=1))
+        self.half_down = nn.Buffer(_averages(height, most_cells, stride=2))
+        self.half_across = nn.Buffer(_averages(width, most_cells, stride=2))
         self.features = PATHS * len(self.down) * len(self.across)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
@@ -83,9 +83,9 @@ def _morlets(*, scale: int, taps: int) -> torch.Tensor:
     return torch.cat([wavelets.real, wavelets.imag])[:, None].float()
 
 
-def _averages(pixels: int, *, stride: int) -> torch.Tensor:
+def _averages(pixels: int, most_cells: int, *, stride: int) -> torch.Tensor:
     """One row of Gaussian weights per cell, over an axis sampled every ``stride`` pixels."""
-    cells = min(pixels // CELL_PIXELS, MOST_CELLS)
+    cells = min(pixels // CELL_PIXELS, most_cells)
     samples = (torch.arange(pixels // stride, dtype=torch.float64) + 0.5) * stride / pixels * cells
     distances = samples - (torch.arange(cells)[:, None] + 0.5)
     return torch.softmax(-0.5 * (distances / 0.5) ** 2, dim=1).float()

@@ -180,3 +180,14 @@ def test_export_leaves_the_batch_size_free(shape):
 def test_bad_settings_are_refused(options, message):
     with pytest.raises(PACBayesError, match=message):
         build(**options)
+
+
+def test_scenes_give_an_image_and_its_mirror_image_the_same_features():
+    body, images = build((3, 20, 12), basis="scenes", deskew=False)[:-1], noise(5, 3, 20, 12)
+    features = body.eval()(images)
+    assert features.shape == (5, 12)
+    assert_close(body(images.flip(-1)), features, atol=1e-5, rtol=0)
+    for changed in (images.flip(-2), images.flip(1).roll(1, 1)):
+        assert (body(changed) - features).abs().max() > 1e-3
+    with pytest.raises(PACBayesError, match="needs colour images"):
+        build(basis="scenes")
