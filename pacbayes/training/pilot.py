@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
 from pacbayes.certificate.budget import CertificateSettings
 from pacbayes.certificate.randomized import bound, estimate, upper_limit
@@ -59,9 +60,13 @@ def _forecasts(
         for source in sources:
             for loss, count in source.histogram.items():
                 counts[loss] += source.n / n * count * trials / source.trials
-        # Rounded up where the losses are few, and to the nearest in a long histogram.
-        whole = math.ceil if c.risk.levels == 1 or trials < sources[0].trials else round
-        return Stratum(n=n, histogram={loss: whole(count) for loss, count in counts.items()})
+        # Tails are rounded, since rounding each count of a long histogram would change their sum.
+        losses = sorted(counts, reverse=True)
+        tails = [
+            0,
+            *(min(math.ceil(t), trials) for t in accumulate(map(counts.__getitem__, losses))),
+        ]
+        return Stratum(n=n, histogram={x: tails[i + 1] - tails[i] for i, x in enumerate(losses)})
 
     yield [total], Trials.of([expected(pilots, total)])
     if len(pilots) == 2:

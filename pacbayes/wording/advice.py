@@ -1,5 +1,6 @@
 """The numbers that are set beside a claim, and what to do about one that says little."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import fmean
@@ -153,11 +154,10 @@ def _imbalance(c: Certificate, metrics: Mapping[str, Any], inputs: Mapping[str, 
     counts = metrics.get("class_counts")
     if counts is None:
         return f"The classes are imbalanced. {pointer}." if _one_class_rules(metrics) else None
-    rare = [
-        label
-        for label, count in enumerate(counts)
-        if IMBALANCE * (count + 2 * count**0.5) <= max(counts) - 2 * max(counts) ** 0.5
-    ]
+    # A count's root has std ½, and the extremes of many classes lie further out by chance.
+    chance = math.sqrt(math.log(2 * len(counts)) / 2)
+    most = (math.sqrt(max(counts)) - chance) / math.sqrt(IMBALANCE) - chance
+    rare = [label for label, count in enumerate(counts) if math.sqrt(count) <= most]
     if not rare:
         return None
     records = class_records(c, metrics, inputs)

@@ -18,7 +18,7 @@ from pacbayes.certifier.sampler import CALL_NUMBERS, Sampler
 from pacbayes.certifier.trials import MonteCarlo, Shard, count_disagreements
 from pacbayes.training.posterior import use_eigenbases
 from tests.certifier.test_networks import flat, twice
-from tests.support import Operations, blobs, certifier_of, small_mlp
+from tests.support import Operations, blobs, certifier_of, quick_fit, small_mlp
 
 CPU = torch.device("cpu")
 NETWORKS = {
@@ -173,6 +173,19 @@ def test_the_pilot_is_thrown_away_and_keeps_slack_small(name):
     runs = whole.strata(certifier_of(posterior, split).mean_errs) if chosen.strata else [whole]
     for piece, run in zip(pieces, runs, strict=True):
         assert piece.histogram == run.run(piece.trials) != run.run(piece.trials, "pilot")
+
+
+@pytest.mark.parametrize("subjects", [8, 34, 200])
+def test_few_subjects_with_a_graded_loss_get_enough_trials(subjects):
+    x = blobs(2000).tensors[0]
+    result = quick_fit(
+        lambda: nn.Linear(4, 1),
+        (x, x[:, 0] + 0.2 * x[:, 1].mul(50).sin()),
+        risk="absolute_error",
+        groups=np.arange(2000) % subjects,
+        trials=None,
+    )
+    assert result.certificate.sampling_slack <= 0.05 * result.certificate.bound
 
 
 def test_fewer_trials_than_rows_still_weigh_every_row_alike():

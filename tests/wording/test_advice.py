@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -48,3 +49,10 @@ def test_the_cause_of_a_weak_bound_is_named_and_a_rerun_is_told_what_to_declare(
         text = advised(fitted(risk, rows, **options, **declared))
         assert cause in text
         assert "certificate.priors_tried=3 certificate.runs_tried=7" in text
+
+
+@pytest.mark.parametrize(("classes", "each"), [(2, 5), (10, 8), (1000, 2.4), (1000, 20)])
+def test_equal_classes_are_not_called_imbalanced_by_chance(classes, each):
+    c, generator = fitted("error", CLASSES).certificate, np.random.default_rng(0)
+    samples = generator.poisson(each, (100, classes)).tolist()
+    assert sum(bool(advice(c, {"class_counts": counts}, {})) for counts in samples) <= 2
