@@ -39,7 +39,15 @@ def prior(**settings):
     return pb.PriorSettings(**{"epochs": 1} | settings)
 
 
+def posterior(**settings):
+    return pb.PosteriorSettings(epochs=2, **settings)
+
+
 ONE_OUTPUT = {"make": partial(nn.Linear, 4, 1)}
+CNN = {"make": partial(cnn, (1, 36, 4), 2, channels=(2, 2, 2, 2), width=4), "shape": (1, 36, 4)}
+PICKS = {"method": pb.PickToLearn(rounds=2, steps=5)} | dict.fromkeys(
+    ("prior", "posterior", "trials")
+)
 
 
 def first_probability(outputs, labels):
@@ -48,7 +56,13 @@ def first_probability(outputs, labels):
 
 JOBS = {
     "split": {},
-    "random": {"prior": "random"},
+    "eigenbasis": {"prior": "random", "posterior": posterior(basis="eigen")},
+    "weights' basis": {"prior": "random", "posterior": posterior(basis="weights")},
+    "eigenbasis, blocks": {"make": twice, "posterior": posterior(basis="eigen")},
+    "eigenbasis, cnn": {**CNN, "posterior": posterior(basis="eigen")},
+    "picks": PICKS,
+    "picks, head": {**PICKS, "gaussian": "head"},
+    "picks, augmented": {**PICKS, **CNN, "augment": Affine(rotate=5)},
     "pretrained": {"prior": "pretrained"},
     "private": {"prior": "private"},
     "laplace": {"prior": prior(family="laplace")},
@@ -69,11 +83,7 @@ JOBS = {
     "committee": {"make": partial(mlp, (4,), 2, width=4, members=2), "gaussian": "head"},
     "attention": {"make": Attending, "shape": (1, 4, 4)},
     "resnet": {"make": partial(resnet, (1, 8, 8), 2, width=2), "shape": (1, 8, 8)},
-    "cnn": {
-        "make": partial(cnn, (1, 36, 4), 2, channels=(2, 2, 2, 2), width=4),
-        "shape": (1, 36, 4),
-        "augment": Affine(rotate=5, warp=1),
-    },
+    "cnn": {**CNN, "augment": Affine(rotate=5, warp=1)},
 }
 QUICK_CASES = [("class error", "mps"), ("attention", "cuda")]
 
@@ -122,10 +132,12 @@ def test_a_job_trains_certifies_predicts_and_recounts(name, kind, tmp_path, monk
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["cuda", "mps"])
-def test_a_job_exports_for_the_cpu(kind, tmp_path):
-    run, x = run_job(kind, tmp_path), blobs(9).tensors[0]
-    exported = torch.export.load(tmp_path / "prior.pt2").module()
-    torch.testing.assert_close(exported(x), run.outputs(x, "prior"))
+@pytest.mark.parametrize("name", ["split", "eigenbasis", "picks"])
+def test_a_job_exports_for_the_cpu(name, kind, tmp_path):
+    run, x = run_job(kind, tmp_path, **JOBS[name]), blobs(9).tensors[0]
+    deployed = run.certificate.deployed
+    exported = torch.export.load(tmp_path / deployed.file).module()
+    torch.testing.assert_close(exported(x), run.outputs(x, deployed.predictor))
 
 
 COMMANDS = {
@@ -134,6 +146,10 @@ COMMANDS = {
     "scattering": "data=arrays data.path=images.npz model=scattering prior=random",
     "text": "data=text data.path=rows.csv data.text=words data.label=y model=hf model.name=bert "
     "model.tune=lora prior.epochs=1",
+    "picks": "data=table data.path=rows.csv data.label=y method=pick_to_learn method.rounds=2 "
+    "method.steps=5",
+    "kernel": "data=arrays data.path=images.npz model=scattering method=pick_to_learn "
+    "method.rounds=2 model.centres=8",
 }
 
 
@@ -159,17 +175,18 @@ def write_inputs(name):
 def test_the_commands(name, kind, cli):
     write_inputs(name)
     job = COMMANDS[name].split()
-    brief = ("posterior.epochs=1", "certificate.trials=200", "hydra.run.dir=run")
+    if "method=pick_to_learn" not in job:
+        job += ["posterior.epochs=1", "certificate.trials=200"]
     with pretend_gpu(kind) as gpu:
         for command in (
-            ("train", *job, *brief, f"trainer.accelerator={kind}"),
+            ("train", *job, "hydra.run.dir=run", f"trainer.accelerator={kind}"),
             ("predict", "run", job[1].partition("=")[2], "--accelerator", kind),
             ("verify", "run", "--recount", "--accelerator", kind),
         ):
             done = cli(*command)
             assert done.returncode == 0, done.stderr
     assert not gpu.unrepeatable
-    assert Path("run/predictor.pt2").exists()
+    assert Path("run", pb.Certificate.read("run").deployed.file).exists()
 
 
 @pytest.mark.parametrize(

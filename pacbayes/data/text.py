@@ -1,7 +1,7 @@
 """Texts as token ids, by the tokenizer that a run stores. A row depends on its own text alone."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -58,7 +58,7 @@ def as_texts(rows: Any) -> list[str]:
     if isinstance(rows, Mapping) or hasattr(rows, "columns"):  # Either would yield its names.
         raise PACBayesError("This network reads strings. Give only the column that holds them.")
     rows = rows.to_pylist() if hasattr(rows, "to_pylist") else rows
-    texts = [rows] if isinstance(rows, str) else list(rows)
+    texts = list(rows) if isinstance(rows, Iterable) and not isinstance(rows, str) else [rows]
     for row, text in enumerate(texts):
         if not isinstance(text, str):
             raise PACBayesError(f"Row {row} is {text!r:.60}, but this network reads strings.")

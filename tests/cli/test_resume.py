@@ -8,7 +8,7 @@ import pytest
 
 from pacbayes import api
 from pacbayes.certificate import verify
-from pacbayes.certifier import certifier
+from pacbayes.certifier.trials import MonteCarlo
 from pacbayes.cli import main
 from pacbayes.runs import result
 from pacbayes.training import trainer as callbacks
@@ -38,7 +38,7 @@ PRELOADED = [
     "torch.export.pt2_archive._package",
 ]
 AFTER_TRAINING = {
-    "certifying": (certifier, "plan_trials"),
+    "certifying": (MonteCarlo, "run"),
     "saving": (result, "export"),
     "reporting": (api, "write_report"),
 }

@@ -28,7 +28,7 @@ def reviews(cli):
     transformers.BertTokenizer({word: at for at, word in enumerate(WORDS)}).save_pretrained("bert")
     moods = np.random.default_rng(0).choice(["good", "bad"], 120)
     texts = [f"a {'very ' * (at % 9)}{mood} {mood} film {at}" for at, mood in enumerate(moods)]
-    frame = pd.DataFrame({"review": texts, "mood": moods, "author": np.arange(120) // 3})
+    frame = pd.DataFrame({"review": texts, "mood": moods, "shelf": np.arange(120) // 3})
     frame.assign(stars=np.where(moods == "good", 4.5, 1.5)).to_csv("reviews.csv", index=False)
     return frame
 
@@ -66,10 +66,29 @@ def test_a_text_run_predicts_and_recounts_from_its_own_files(cli, reviews):
 
 
 @pytest.mark.slow
+def test_a_text_run_is_served_from_three_files(cli, reviews):
+    pytest.importorskip("onnxruntime")
+    succeeds(cli("train", *TEXT, *BRIEF, "model.name=bert", "data.max_length=12"))
+    succeeds(cli("export", "run", "--onnx"))
+    for name in ("certificate.json", "inputs.json", "deployed.onnx"):
+        shutil.copy(Path("run", name), name)
+    for folder in ("bert", "run"):
+        shutil.rmtree(folder)
+    service, expected = pb.Service("."), [{"prediction": mood} for mood in reviews.mood]
+    for rows in (list(reviews.review), reviews, reviews.to_dict("records"), Path("reviews.csv")):
+        assert service.predict(rows) == expected
+    for row in (reviews.review[0], {"review": reviews.review[0]}):
+        assert service.predict(row) == expected[:1]
+    for request in ({"title": "a good film"}, [], None):
+        with pytest.raises(pb.PACBayesError):
+            service.predict(request)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tune", "extra"),
     [
-        ("lora", ["prior=pretrained", "data.group=author"]),
+        ("lora", ["prior=pretrained", "data.group=shelf"]),
         ("all", ["risk=absolute_error", "risk.cap=3", "data.label=stars"]),
     ],
 )
@@ -128,7 +147,7 @@ def test_a_config_cannot_ask_for_the_hubs_kernels(reviews):
         ((*TEXT, "model=hf", "model.name=bert", "data.max_length=2"), "must be from 3"),
         ((*TEXT, "model=hf", "model.name=bert", "model.tune=lora", "prior=random"), "prior=split"),
         (("model=hf", "model.name=bert"), "reads text"),
-        (("data=table", *TEXT[1::2], "data.drop=[author,stars]"), "use data=text"),
+        (("data=table", *TEXT[1::2], "data.drop=[shelf,stars]"), "use data=text"),
     ],
 )
 def test_a_wrong_request_is_told_the_way_out(cli, reviews, arguments, message):
