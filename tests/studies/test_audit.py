@@ -8,6 +8,7 @@ from scipy.stats import binomtest, norm
 
 from pacbayes.certificate.budget import Budget
 from pacbayes.certificate.claims import CLAIMS
+from pacbayes.certificate.evidence import Scored
 from pacbayes.certificate.record import Trials
 from pacbayes.certificate.split import Sample, divide
 from pacbayes.risks import RISKS, AbsoluteError, ClassError
@@ -62,9 +63,21 @@ def test_the_error_cases_take_the_paths_they_are_named_for(monkeypatch):
     assert all(len(run.strata) == 2 for run in (*error_cases.per_row(0), *error_cases.sweep(0)))
     assert error_cases.data_free(0)[0].kl > 5
     assert error_cases.private(0)[0].prior.epsilon > 0
+    assert error_cases.eigenbasis(0)[0].block_size == 1
+    assert error_cases.eigenbasis(0, in_blocks=True)[0].block_size > 1
     sweep = error_cases.sweep(0)
     priors, runs = ({getattr(c.digests, part) for c in sweep} for part in ("prior", "posterior"))
     assert {(c.priors_tried, c.runs_tried) for c in sweep} == {(len(priors), len(runs))} == {(2, 4)}
+
+
+@pytest.mark.parametrize("name", ["eigenbasis", "eigenbasis, block trials"])
+def test_the_eigenbasis_cases_cut_their_noise_along_no_single_weight(name, monkeypatch):
+    monkeypatch.setattr(error_cases, "_outcomes", lambda runs, law: runs[0].certified)
+    weights = BY_NAME[name].repeat(0)
+    ((tensor, basis),) = weights.bases.items()
+    stds = weights.posterior[f"std/{tensor}"].mean(axis=0)
+    assert stds[-1] < 0.9 * np.median(stds)
+    assert abs(basis[:, -1]).max() < 0.3
 
 
 @pytest.mark.parametrize("name", sorted(set(RISKS) - {"error", "selective", "coverage"}))
@@ -94,6 +107,9 @@ def test_the_other_cases_take_the_paths_they_are_named_for():
         ("subjects, copies", True, True, False),
         ("drift, copies", True, False, True),
         ("drift, subjects", False, True, True),
+        ("picks, copies", True, False, False),
+        ("picks, subjects, copies", True, True, False),
+        ("picks, time", False, False, True),
     ],
 )
 def test_a_file_is_split_as_its_case_is_named(name, repeats, subjects, period):
@@ -171,6 +187,10 @@ def no_copies(sample):
     return np.ones(len(sample), bool)
 
 
+def picks_are_free(scored, c, picked, compressed=Scored.compressed):
+    return compressed(scored, c, picked[:0])
+
+
 def unshared(risk, rates=ClassError.rates.fget):
     return tuple(replace(rate, share=1) for rate in rates(risk))
 
@@ -188,6 +208,7 @@ def unshared(risk, rates=ClassError.rates.fget):
         ("absolute_error, blocks", DRAW, (AbsoluteError, "losses", too_small)),
         ("data-free prior, copies", RANDOMIZED, (Sample, "first_copies", no_copies)),
         ("private prior, copies", RANDOMIZED, (Sample, "first_copies", no_copies)),
+        ("picks, subjects", DEPLOYED, (Scored, "compressed", picks_are_free)),
     ],
 )
 def test_a_fault_in_the_certifier_is_caught(monkeypatch, case, claim, fault):

@@ -31,15 +31,16 @@ def _region(inputs: np.ndarray) -> dict[str, np.ndarray]:
 
 @dataclass(frozen=True)
 class Fixed:
-    """``model`` maps inputs to probabilities or to numbers. It is certified on ``ROWS`` rows."""
+    """``model`` maps inputs to probabilities or to numbers. It is certified on ``size`` rows."""
 
     law: Callable[[], FiniteLaw]
     model: Callable[[np.ndarray], np.ndarray]
     risk: risks.Risk
     by_region: bool = False
+    size: int = ROWS
 
     def rows(self, seed: int) -> tuple[np.ndarray, np.ndarray]:
-        rows = self.law().sample(ROWS, seed)
+        rows = self.law().sample(self.size, seed)
         return rows.inputs[:].numpy(), rows.labels.numpy()
 
     def new_rows(self) -> NewRows:
@@ -123,7 +124,7 @@ CASES = (
     Case("triage", TRIAGE),
     Case("sets", SETS),
     _naive("sets", _naive_coverage, SETS),
-    Case("sets, subgroups", replace(SETS, by_region=True)),
+    Case("sets, subgroups", replace(SETS, by_region=True, size=4 * ROWS)),
     Case("intervals", INTERVALS),
     _naive("intervals", _naive_coverage, INTERVALS),
 )

@@ -16,9 +16,18 @@ from pacbayes.data.split import Split
 from pacbayes.data.synthetic import MarginDistribution
 from pacbayes.runs.result import Result
 from pacbayes.studies.audit.quick import BLOCK_TRIALS, ROW_TRIALS, Opaque, certified, least_squares
-from pacbayes.studies.audit.tallies import DELTA, HOLDOUT, RANDOMIZED, Case, Key, Outcome, outcomes
+from pacbayes.studies.audit.tallies import (
+    DELTA,
+    DEPLOYED,
+    HOLDOUT,
+    RANDOMIZED,
+    Case,
+    Key,
+    Outcome,
+    outcomes,
+)
 from pacbayes.studies.truth import true_risk
-from pacbayes.training.settings import PosteriorSettings, PriorSettings
+from pacbayes.training.settings import PickToLearn, PosteriorSettings, PriorSettings
 
 ROWS, TEST_ROWS = 400, 200
 POINTS = 2**13
@@ -42,6 +51,17 @@ class _Centre(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return 2 * x - 1
+
+
+class _Correlate(nn.Module):
+    """The noise dimensions share a component, so one direction carries most of the inputs."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([x[:, :1], 0.1 * x[:, 1:] + 0.4 * x[:, 1:2]], dim=1)
+
+
+def _correlated() -> nn.Module:
+    return nn.Sequential(_Centre(), _Correlate(), nn.Linear(1 + NOISY.noise_dimensions, 2))
 
 
 def _mlp() -> nn.Module:
@@ -88,10 +108,27 @@ def data_free(
     seed: int, *, trials: int = ROW_TRIALS, copies: int = 1, **settings: Any
 ) -> Iterator[Outcome]:
     """The posterior learns everything from the bound rows, so here KL is what pays for it."""
-    posterior = PosteriorSettings(epochs=5, batch_size=ROWS * copies, lr=20)
+    lr = 20 / copies**0.25  # Copies make KL look cheap, and a looser bound would show less.
+    posterior = PosteriorSettings(epochs=5, batch_size=ROWS * copies, lr=lr, basis="weights")
     prior, rows = PriorSettings(kind="random", **settings), _sample(NOISY, seed, copies)
     result = _fit(_linear, *rows, prior=prior, posterior=posterior, trials=trials, seed=seed)
     return _outcomes([result], NOISY)
+
+
+def eigenbasis(seed: int, *, in_blocks: bool = False) -> Iterator[Outcome]:
+    make = partial(Opaque, _correlated) if in_blocks else _correlated
+    options = {"prior": "random", "trials": BLOCK_TRIALS if in_blocks else ROW_TRIALS}
+    posterior = PosteriorSettings(
+        epochs=10, batch_size=ROWS, lr=6 if in_blocks else 2, basis="eigen"
+    )
+    result = _fit(make, *_sample(NOISY, seed), posterior=posterior, seed=seed, **options)
+    return _outcomes([result], NOISY)
+
+
+def picking(seed: int, *, law: MarginDistribution, rows: int, **settings: Any) -> Iterator[Outcome]:
+    make, sample, method = partial(_linear, law), law.sample(rows, seed), PickToLearn(**settings)
+    result = fit(make, sample, method=method, delta=DELTA, seed=seed, progress=False)
+    return _outcomes([result], law, [DEPLOYED])
 
 
 def private(seed: int, *, copies: int = 1) -> Iterator[Outcome]:
@@ -152,6 +189,13 @@ CASES = (
     Case("private prior", private),
     Case("data-free prior, copies", partial(data_free, copies=8)),
     Case("private prior, copies", partial(private, copies=8)),
+    Case("eigenbasis", eigenbasis),
+    Case("eigenbasis, block trials", partial(eigenbasis, in_blocks=True)),
+    Case("picks", partial(picking, law=PLAIN, rows=2000, rounds=3, steps=5, lr=0.3)),
+    Case(
+        "picks, worst first",
+        partial(picking, law=NOISY, rows=100, learner=least_squares, order="worst"),
+    ),
     Case("best of a sweep", sweep),
     Case(f"best of {RULES}, δ shared", partial(best_holdout, priors_tried=RULES)),
     Case(f"best of {RULES}, δ unshared", partial(best_holdout, priors_tried=1), control=True),

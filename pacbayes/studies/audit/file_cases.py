@@ -7,6 +7,7 @@ rows, so a row that has a relative among those looks far easier than a new one i
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -18,7 +19,7 @@ from scipy.special import expit
 from torch import Tensor, nn
 
 from pacbayes import risks
-from pacbayes.api import learn_prior
+from pacbayes.api import fit, learn_prior
 from pacbayes.certificate import Certificate
 from pacbayes.certificate.budget import CertificateSettings
 from pacbayes.certificate.record import Duplicates
@@ -28,11 +29,11 @@ from pacbayes.data.split import split_for
 from pacbayes.data.tables.load import load_table
 from pacbayes.runs.external import certify_file
 from pacbayes.runs.result import Result
-from pacbayes.studies.audit.quick import certified
+from pacbayes.studies.audit.quick import Opaque, certified
 from pacbayes.studies.audit.rates import NewRows
 from pacbayes.studies.audit.tallies import DELTA, DEPLOYED, Case, Outcome
 from pacbayes.studies.truth import outputs_of
-from pacbayes.training.settings import PriorSettings
+from pacbayes.training.settings import PickToLearn, PriorSettings
 
 SLOPE, BOUNDARY = 8, 0.6
 MARKS, POINTS = 2**15, 2048
@@ -61,10 +62,17 @@ def _network() -> nn.Module:
 
 
 @torch.no_grad()
-def _memorise(network: nn.Module, rows: Rows) -> None:
-    network.get_buffer("0.votes").index_add_(0, rows.inputs[:][:, -2].long(), 2.0 * rows.labels - 1)
-    network.get_parameter("1.weight").copy_(torch.tensor([[0, 0], [SLOPE, SLOPE]]))
-    network.get_parameter("1.bias").zero_()
+def _memorise(network: nn.Module, rows: Rows, slope: float = SLOPE) -> None:
+    (votes,), (weight, bias) = network.buffers(), network.parameters()
+    votes.zero_().index_add_(0, rows.inputs[:][:, -2].long(), 2.0 * rows.labels - 1)
+    weight.copy_(torch.tensor([[0, 0], [slope, SLOPE]]))
+    bias.zero_()
+
+
+MEMORISE = PriorSettings(learner=_memorise, std=0.2)
+PICKS = PickToLearn(learner=_memorise, rounds=8, picks=16)
+# It says 0 of every stranger, so a subject's rows are wrong together and its bound is nearly exact.
+RECALL = PickToLearn(learner=partial(_memorise, slope=0), rounds=8, picks=8)
 
 
 @dataclass(frozen=True)
@@ -158,12 +166,16 @@ class Training:
     risk: risks.Risk = field(default_factory=risks.Error)
     data: Mapping[str, Any] = field(default_factory=dict)
     duplicates: Duplicates = "both"
+    method: PickToLearn | None = None
 
     def run(self, seed: int) -> Result:
         with _as_file(self.source.sample(seed)) as path:
             task = load_table(path=path, label="y", **self.data)
-        settings = PriorSettings(learner=_memorise, std=0.2)
+        settings = PriorSettings(kind="random") if self.method else MEMORISE
         split = split_for(replace(task, duplicates=self.duplicates), settings, regression=False)
+        if self.method:  # Opaque, so that the learner gets the memory and not just the last layer.
+            options: dict[str, Any] = {"risk": self.risk, "delta": DELTA, "progress": False}
+            return fit(partial(Opaque, _network), split, method=self.method, seed=seed, **options)
         prior = learn_prior(_network, split, settings, risk=self.risk, seed=seed)
         return certified(prior, split, seed, kl=0 if prior.risk.decision else 1)
 
@@ -195,6 +207,8 @@ OVERSAMPLED = Training(Source(400, copies=_positives_copied), risks.ClassError()
 # Easy subjects have more rows, so weighing rows alike would understate the risk.
 SUBJECTS = Source(200, ((-4, 6), (-4, 6), (5, 3)), named=True)
 DAYS = Source(100, ((-4, 8), (4, 8)), dated=True, drift=1.5)
+STEADY_DAYS = Source(100, ((0, 6),), dated=True)
+ONE_LABEL_EACH = Source(200, ((-20, 6), (-20, 6), (20, 3)), named=True)
 SUBJECTS_COPIED = replace(SUBJECTS, copies=_easy_rows_copied)
 FEW_MISSES = risks.ClassError(positive="1", max_miss=0.2)
 
@@ -242,9 +256,16 @@ CASES = (
         "drift, copies", Training(replace(DAYS, copies=_easy_rows_copied)), "duplicates"
     ),
     Case("drift, subjects", Training(replace(SUBJECTS, dated=True, drift=1.5))),
-    Case(
-        "time, coverage",
-        Training(Source(100, ((0, 6),), dated=True), risks.Coverage(max_miss=0.1)),
-    ),
+    Case("time, coverage", Training(STEADY_DAYS, risks.Coverage(max_miss=0.1))),
     Case("file of answers", answers_file),
+    *_with_control(
+        "picks, copies", Training(Source(300, copies=lambda x, y: 5), method=PICKS), "duplicates"
+    ),
+    *_with_control("picks, positives copied", replace(OVERSAMPLED, method=PICKS), "duplicates"),
+    *_with_control("picks, subjects", Training(ONE_LABEL_EACH, method=RECALL), "group"),
+    Case(
+        "picks, subjects, copies",
+        Training(replace(ONE_LABEL_EACH, copies=_easy_rows_copied), method=RECALL),
+    ),
+    Case("picks, time", Training(STEADY_DAYS, method=PICKS)),
 )
