@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-all lint docs bench
+.PHONY: run test test-all test-floors test-clusters lint docs bench
 
 run: .venv/.base
 	$(BIN)/python train.py model=mlp prior=split
@@ -11,6 +11,17 @@ test: .venv/.dev
 
 test-all: test
 	$(BIN)/pytest -n 2 --dist loadfile -m slow
+
+# Every ">=" of pyproject.toml is read as "==", except for torch and torchvision.
+test-floors: .venv-floors/bin/python
+	grep -oE '"[][a-z0-9-]+>=[0-9.]+' pyproject.toml | sed '/"torch/d; s/"//; s/\[.*]//; s/>=/==/' \
+		> .venv-floors/floors.txt
+	$< -m pip install -e ".[dev]" -c .venv-floors/floors.txt
+	$< -m pytest -n 2 --dist loadfile -m "not slow"
+
+test-clusters: .venv-ray/bin/python
+	$< -m pip install -e ".[ray]"
+	$< -m pytest tests/cli/test_clusters.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -27,6 +38,11 @@ bench: .venv/.bench
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+
+# An environment that takes from .venv whatever it does not replace, such as torch.
+.venv-%/bin/python: | .venv/.dev
+	$(PYTHON) -m venv .venv-$*
+	cd .venv-$*/lib/*/site-packages && echo "$(CURDIR)"/.venv/lib/*/site-packages > base.pth
 
 .venv/.base: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -e .

@@ -13,7 +13,7 @@ from pathlib import Path
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, ValueType
 from hydra.errors import HydraException
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from pacbayes.certificate import Certificate
 from pacbayes.certificate.digests import digest
@@ -71,6 +71,13 @@ def run_sweep(app: HydraApp, overrides: Sequence[str]) -> bool:
         "hydra.mode=MULTIRUN",
     ]
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    ray = OmegaConf.select(master, "hydra.launcher.ray.init")
+    if ray and ray.get("address") == "local":
+        # Otherwise Ray replaces 127.0.0.1 with the machine's outward address.
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    elif ray and "object_store_memory" not in ray:
+        # Otherwise the launcher gives a size, which a running cluster refuses.
+        overrides.append("+hydra.launcher.ray.init.object_store_memory=null")
     with claimed_sweep(folder, search) as running:
         started = 0
         if search.adaptive_trials:
@@ -80,7 +87,7 @@ def run_sweep(app: HydraApp, overrides: Sequence[str]) -> bool:
         resume = f"To resume, repeat the command with hydra.sweep.dir={folder}"
         try:
             if started < runs:
-                app.run(partial(_job, running), overrides)
+                app.run(partial(_job, running, Path.cwd()), overrides)
         except KeyboardInterrupt:
             raise KeyboardInterrupt(resume) from None
         except HydraException:
@@ -202,9 +209,11 @@ def _key(override: Override) -> str:
     return override.get_key_element().lstrip("+~")
 
 
-def _job(sweep: RunningSweep, composed: DictConfig) -> float:
+def _job(sweep: RunningSweep, cwd: Path, composed: DictConfig) -> float:
     """Run one job, perhaps on another machine, and return its bound."""
     show_notices()
+    if cwd.is_dir() and not job_section("job")["chdir"]:
+        os.chdir(cwd)  # A Ray worker starts elsewhere, and would read relative paths from there.
     folder = Path(job_section("runtime")["output_dir"])
     command = job_section("overrides")["task"]
     overrides = OverridesParser.create().parse_overrides(command)
@@ -222,6 +231,10 @@ def _job(sweep: RunningSweep, composed: DictConfig) -> float:
         c = Certificate.read(folder)
         return WORST_BOUND if c.contradicted else ranked_bound(c) / c.risk.ceiling
     except (Exception, SystemExit) as error:  # A user's model may raise anything.
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        raiser = frame.f_globals.get("__name__", "")
+        if isinstance(error, SystemExit) and raiser.startswith(("submitit.", "ray.")):
+            raise  # The launcher is stopping this process, and will run the job again.
         failure = str(error)
         if not isinstance(error, PACBayesError):
             traceback.print_exc()

@@ -4,6 +4,8 @@ from pacbayes import api
 from pacbayes.report import figures
 from pacbayes.runs import result
 
+collect_ignore = ["test_clusters.py"]  # It runs only when named, as by make test-clusters.
+
 
 @pytest.fixture
 def whole_runs():

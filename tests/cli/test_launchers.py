@@ -1,5 +1,4 @@
 import os
-import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -11,17 +10,14 @@ from pacbayes.sweeps.folder import read_sweep
 from tests.conftest import ROOT
 from tests.support import QUICK
 
-# Ray looks up this machine's outward address, so it gets a network that has only loopback.
-LOOPBACK_ONLY = ("unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh")
 
-
-def sweep(folder, plugin, *options, prefix=()):
+def sweep(folder, plugin, *options):
     """Run a job that succeeds and one that is refused, and check what is left."""
     if find_spec(f"hydra_plugins.hydra_{plugin}_launcher") is None:
         pytest.skip(f"needs the {plugin} extra")
     jobs = ("-m", *QUICK, "posterior.lr=-1,1", "hydra.sweep.dir=sweep")
     done = subprocess.run(
-        [*prefix, sys.executable, ROOT / "train.py", *jobs, *options],
+        [sys.executable, ROOT / "train.py", *jobs, *options],
         cwd=folder,
         env=os.environ | {"PYTHONPATH": str(ROOT)},
         capture_output=True,
@@ -46,11 +42,3 @@ def test_joblib_with_two_ranks_in_each_job(tmp_path):
 @pytest.mark.slow
 def test_submitit(tmp_path):
     sweep(tmp_path, "submitit", "hydra/launcher=submitit_local")
-
-
-@pytest.mark.slow
-def test_ray(tmp_path):
-    if not shutil.which("unshare") or subprocess.run([*LOOPBACK_ONLY, "true"]).returncode:
-        pytest.skip("needs unshare and ip, to keep Ray on loopback")
-    options = ("hydra/launcher=ray_local", "+hydra.launcher.ray.init.num_cpus=1")
-    sweep(tmp_path, "ray", *options, prefix=LOOPBACK_ONLY)

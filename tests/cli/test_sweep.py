@@ -1,6 +1,7 @@
 import csv
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -121,6 +122,30 @@ def test_declared_counts_multiply_and_unpaid_priors_leave_no_best_run(cli):
         path.write_text(json.dumps(record))
     with pytest.raises(PACBayesError, match="3 distinct priors but counted 2"):
         read_sweep(FOLDER).best()
+
+
+def test_an_exit_fails_a_job_unless_it_is_the_launchers(cli, monkeypatch):
+    handlers = pytest.importorskip("submitit.core.job_environment")
+    monkeypatch.setattr("pacbayes.cli.sweep.launch", lambda *_, **__: sys.exit("mine"))
+    assert cli(*SWEEP, "-m", "seed=1").returncode == 1
+    assert read_sweep(FOLDER).jobs[0].failure == "SystemExit: mine"
+
+    requeued = handlers.SignalHandler(None, None, None)._exit
+    monkeypatch.setattr("pacbayes.cli.sweep.launch", lambda *_, **__: requeued())
+    with pytest.raises(SystemExit):
+        cli(*SWEEP, "-m", "seed=1")
+
+
+def test_a_job_runs_in_the_folder_of_its_command(cli, monkeypatch, tmp_path):
+    folders = []
+
+    def launch(*_, **__):
+        folders.append(Path.cwd())
+        monkeypatch.chdir("/")  # Where the next job's worker starts.
+
+    monkeypatch.setattr("pacbayes.cli.sweep.launch", launch)
+    cli(*SWEEP, "-m", "seed=1,2")
+    assert folders == [tmp_path.resolve()] * 2
 
 
 def test_a_sweep_without_a_certificate_fails(cli):
