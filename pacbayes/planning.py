@@ -18,7 +18,7 @@ CHANCE = 0.9
 HOLDOUT_SHARE = 0.9
 """Of δ, where the drawn network may be deployed instead of the prior's."""
 BOUND_SHARE = 0.4
-"""Of a file, under the default split: half of what is left after a fifth for testing."""
+"""Of a file, under the default split."""
 MOST_UNITS = 10**8
 COUNTED = {"miss": "are positive", "precision": "raise an alarm", "selective": "are answered"}
 """The limits that count only some of the rows."""

@@ -1,7 +1,7 @@
 kind: table
 path: null
 test_path: null
-test_fraction: 0.2
+test_fraction: null  # 0 where the bound rows can serve as test rows, else 0.2
 unlabelled_path: null
 label: null
 classes: null

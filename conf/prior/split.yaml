@@ -1,5 +1,5 @@
 kind: split
-fraction: 0.5
+fraction: null  # 0.5, or 0.6 of a table that gives no test rows
 relative_std: 0.02
 std: null
 learn_std: null  # or network, layer

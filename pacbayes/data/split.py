@@ -123,10 +123,11 @@ def split_for(task: Task, prior: Any, *, regression: bool) -> Split:
     """``task``, split as the settings of that ``prior`` say."""
     if regression and not task.classes:
         check_resolution(task.train.labels)
+    is_table = task.encoder is not None
+    if is_table and prior.kind == "split" and prior.fraction is None and not task.test_fraction:
+        return Split(task, fraction=0.6)  # Two fifths are bound rows, with test rows or without.
     # A data-free prior takes a table's scaling, or a label's, from a few rows.
-    scaled = task.encoder is not None or (
-        regression and prior.kind == "random" and prior.fraction is None
-    )
+    scaled = is_table or (regression and prior.kind == "random" and prior.fraction is None)
     return Split(task, fraction=partial(prior.split_fraction, needs_statistics=scaled))
 
 

@@ -24,7 +24,7 @@ PLAIN_MLP = {"width": 600, "depth": 3, "dropout": 0, "members": 1, "bins": False
 TABLE_MLP = {
     "width": 128,
     "depth": 2,
-    "dropout": 0.3,
+    "dropout": 0.1,
     "members": 4,
     "bins": True,
     "gaussian": "head",

@@ -108,7 +108,7 @@ def bound_chart(certificate: Certificate, metrics: Mapping[str, Any]) -> Figure:
     bars += [Bar(name, bound, certified(bound, c.risk), BLUE) for name, bound in bounds.items()]
     names = PREDICTORS | {c.deployed.predictor: deployed_name(c)}
     for predictor, error in metrics.get("test_error", {}).items():
-        bars.append(Bar(f"test rows, {names[predictor]}", error, measured(error, c.risk), ORANGE))
+        bars.append(Bar(f"test error, {names[predictor]}", error, measured(error, c.risk), ORANGE))
     # A constant that is far worse would squeeze the other bars.
     if (constant := baseline(metrics)) is not None and constant <= 3 * c.bound:
         bars.append(Bar("best constant", constant, measured(constant, c.risk), PALE_GREY))

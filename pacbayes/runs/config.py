@@ -1,6 +1,7 @@
 """A run's resolved config, and whether two are the same job. It imports no code that it names."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import Field
 
 from pacbayes.certificate.budget import CertificateSettings
+from pacbayes.certificate.record import LEARNT_KINDS
 from pacbayes.risks import as_risk
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.settings import Settings
@@ -98,8 +100,15 @@ class Config(Settings):
         """The rows that ``data`` describes, read now. ``stored`` is a run's ``inputs.json``."""
         from pacbayes.data.tasks import load_task
 
-        options = {"model": self.model, "regression": as_risk(self.risk).label_is_number}
-        return load_task(self.data, split_seed=self.split_seed, stored=stored, **options)  # type: ignore[arg-type]
+        risk = as_risk(self.risk)
+        options = {"model": self.model, "regression": risk.label_is_number}
+        task = load_task(self.data, split_seed=self.split_seed, stored=stored, **options)  # type: ignore[arg-type]
+        # Bound rows test a network that they did not shape. Only later rows can show drift.
+        decides = risk.decision or self.risk.get("max_miss") or self.risk.get("min_precision")
+        held_out = self.settings()[0].learnt and not (decides or self.picking())
+        if self.data.get("test_fraction", 0) is None and held_out and task.train.times is None:
+            return replace(task, test_fraction=0)
+        return task
 
     def split(self) -> "Split":
         from pacbayes.data.split import split_for
@@ -142,15 +151,22 @@ def migrated_config(config: dict[str, Any]) -> dict[str, Any]:
     if "data" not in config:
         return {"split": {"seed": "labels", "duplicates": "natural", "time": False}} | config
     former: dict[str, Any] = {"data.duplicates": "natural", "method.name": "pac_bayes"}
+    if "test_fraction" in config["data"]:
+        former["data.test_fraction"] = 0.2
     if config["data"].get("kind") in ("table", "text", "image_folder", "arrays"):
         former["split_seed"] = "labels"
     if config["data"].get("kind") in ("table", "text"):
         former |= {"data.reader_version": 1, "data.time": False}
     if config["data"].get("kind") in ("table", "text", "image_folder"):
         former["data.group"] = False
-    if config.get("model", {}).get("kind") in ("hf", "timm"):
-        former["model.preprocessing"] = "basic"
     flat = dotted(config)
+    if flat.get("model.kind") in ("hf", "timm"):
+        former["model.preprocessing"] = "basic"
+    kinds = [flat.get(f"{group}.kind") for group in ("data", "model", "prior")]
+    layers = [flat.get(f"model.{key}") for key in ("width", "depth", "gaussian")]
+    committee = flat.get("model.members") or all(each in (None, "head") for each in layers)
+    if committee and kinds[:2] == ["table", "mlp"] and kinds[2] in LEARNT_KINDS:
+        former |= {"model.dropout": 0.3, "prior.label_smoothing": 0}
     return nested(flat | {key: value for key, value in former.items() if flat.get(key) is None})
 
 

@@ -52,6 +52,10 @@ def measure(certifier: Certifier, certificate: Certificate) -> dict[str, Any]:
             "constant_risk": constant_risk(prior.risk, bound_rows, classes),
             "deployed": {"rows": where, **risk.measurements(outputs, rows.labels)},
         }
+        if not split.test and holdout and prior.record.learnt and not certificate.thresholds:
+            # The prior's network alone owes nothing to the bound rows.
+            unseen = predictors.outputs("prior", features, rows.labels)
+            metrics["test_error"]["prior"] = risk.in_units(_mean_loss(risk, unseen, rows))
         if isinstance(risk, Decision):
             scores = predictors.scores(deployed, features).numpy()
             metrics["trade_off"] = risk.trade_off(scores, rows.labels, certificate.thresholds)

@@ -32,6 +32,8 @@ from pacbayes.sweeps.counting import COUNTS, Search, check_counted, ranked_bound
 
 GRID_FILE, STUDY_FILE, STUDY_RESULTS = "multirun.yaml", "optuna.db", "optimization_results.yaml"
 """What Hydra's grid sweeper and its Optuna sweeper write."""
+DECIDE_TEST_ROWS = {"prior.kind", "method.name", "risk.max_miss", "risk.min_precision"}
+"""What ``Config.task`` reads, beside ``data``, if ``data.test_fraction`` is unset."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,8 @@ class Job:
 
     @property
     def test_error(self) -> float | None:
-        return self.metrics.get("test_error", {}).get("randomized")
+        errors = self.metrics.get("test_error", {})
+        return errors.get("randomized", errors.get("prior"))
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,9 @@ class RunningSweep:
         """
         cache = values.get("prior_cache") or str(self.folder / PRIORS)
         config = self.search.with_counts(checked({**values, "prior_cache": cache}).model_dump())
+        steered = self.search.adaptive_trials and self.search.varying & DECIDE_TEST_ROWS
+        if steered and config["data"].get("test_fraction", 0) is None:
+            config["data"]["test_fraction"] = 0.2  # Or one trial's test rows could steer another.
         if _has_begun(job):
             return checked(stored_settings(job, config, chosen))
         if self.earlier:

@@ -21,8 +21,8 @@ class Losses(nn.Module):
 
     zero_one = False
     """Whether the surrogate stands in for the 0-1 error, as the posterior's settings choose."""
-    image_smoothing = 0.0
-    """The default label smoothing for images."""
+    smoothing = 0.0
+    """The default label smoothing for images, and for a committee."""
     committee_tolerance = 0.0
     """A committee keeps a later epoch whose validation loss is within this share of the lowest."""
 
@@ -49,7 +49,7 @@ class Losses(nn.Module):
 
 class _Error(Losses):
     # A member's loss rises from overconfidence long before the committee's error does.
-    zero_one, image_smoothing, committee_tolerance = True, 0.1, 0.1
+    zero_one, smoothing, committee_tolerance = True, 0.1, 0.1
 
 
 class _ClassError(Losses):
@@ -100,7 +100,7 @@ class _Cost(Losses):
 
 
 class _TopK(Losses):
-    image_smoothing = 0.1
+    smoothing = 0.1
 
     def surrogate(self, outputs: Tensor, labels: Tensor) -> Tensor:
         own = labels[:, None]

@@ -54,7 +54,7 @@ def with_defaults(
         "validation_fraction": validation,
         "batch_size": batch_size,
         "epochs": MIN_EPOCHS if images else max(epochs, MIN_EPOCHS),
-        "label_smoothing": losses_for(risk, rows).image_smoothing if images else 0.0,
+        "label_smoothing": losses_for(risk, rows).smoothing if images or members > 1 else 0.0,
         "lr": 3e-3 if members > 1 else None,
     }
     if tuned_encoders(network):
@@ -83,7 +83,7 @@ class PriorModule(TrainingModule):
     tolerance = 0.0
     """A later epoch is kept if its validation loss is within this share of the lowest."""
     stops_early = False
-    """Whether to stop once the network has clearly overfitted, since no later epoch is kept."""
+    """Whether to stop once the network has clearly overfitted."""
 
     def __init__(
         self,
@@ -182,7 +182,9 @@ class PriorModule(TrainingModule):
         patience = max(self.epochs // 10, 10)
         if self.stops_early and len(losses) >= self.warm_up * self.epochs + patience:
             # The margins cover noise, which is a large share of a loss that is near zero.
-            self.trainer.should_stop |= min(losses[-patience:]) > 1.15 * min(losses) + 0.01
+            # Smoothed labels keep the loss from zero, and from rising far.
+            factor, margin = (1.02, 0) if self.settings.label_smoothing else (1.15, 0.01)
+            self.trainer.should_stop |= min(losses[-patience:]) > factor * min(losses) + margin
 
     def on_fit_end(self) -> None:
         load_tensors(self.network, self.best)

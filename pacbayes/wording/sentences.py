@@ -53,6 +53,18 @@ def random_weights(c: Certificate) -> str:
     return f"{c.gaussian_parameters or 0:,} {c.prior.family.capitalize()} weights"
 
 
+def measured_names(c: Certificate) -> dict[str, str]:
+    """The predictors whose errors are shown. Without test rows only the prior's has one."""
+    shown = (c.deployed.predictor, "randomized", "mean", *["prior"] * (not c.digests.test_rows))
+    return {name: PREDICTORS[name] for name in shown} | {shown[0]: deployed_name(c)}
+
+
+def tested_on(metrics: Mapping[str, Any]) -> str:
+    """The rows of ``test_error``."""
+    count = metrics.get("test_rows")
+    return f"{count:,} test rows" if count else "the held-out bound rows"
+
+
 def units(c: Certificate) -> str:
     """What n counts."""
     return "subjects" if c.unit == "group" else "rows"

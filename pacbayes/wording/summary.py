@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from pacbayes.certificate import Certificate
-from pacbayes.certificate.record import PREDICTORS
 from pacbayes.risks.losses import MOST_CLASSES_NAMED
 from pacbayes.wording.advice import advice, baseline, breakdown, class_records
 from pacbayes.wording.sentences import (
@@ -15,9 +14,11 @@ from pacbayes.wording.sentences import (
     deployed_name,
     deployment,
     measured,
+    measured_names,
     predictor_name,
     random_weights,
     statement,
+    tested_on,
     theorem_name,
     units,
     vacuous,
@@ -117,14 +118,11 @@ def _second_risk_rows(c: Certificate) -> Iterator[Row]:
 def _measured_rows(
     c: Certificate, metrics: Mapping[str, Any], inputs: Mapping[str, Any]
 ) -> list[Row]:
-    names: dict[str, str] = {c.deployed.predictor: deployed_name(c)}
-    names |= {predictor: PREDICTORS[predictor] for predictor in ("randomized", "mean")}
-    sources = {"test_error": f"on {metrics.get('test_rows', 0):,} test rows"}
-    sources["true_risk"] = "true risk"
+    sources = {"test_error": f"on {tested_on(metrics)}", "true_risk": "true risk"}
     found = [
         (name, metrics[key][predictor], note)
         for key, note in sources.items()
-        for predictor, name in names.items()
+        for predictor, name in measured_names(c).items()
         if predictor in metrics.get(key, ())
     ]
     if c.deployed.parts and len(c.thresholds) < 2:  # The confusion matrix has no referred rows.

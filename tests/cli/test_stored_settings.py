@@ -44,7 +44,7 @@ def change_the_defaults(monkeypatch):
     conf = shutil.copytree(hydra_app.CONF, Path("conf").absolute())
     for name, old, new in (
         ("config.yaml", "split_seed: null", "split_seed: 7"),
-        ("prior/split.yaml", "fraction: 0.5", "fraction: 0.25"),
+        ("prior/split.yaml", "fraction: null  #", "fraction: 0.25  #"),
         ("data/arrays.yaml", "kind: arrays", "kind: arrays\nunheard_of: 1"),
     ):
         text = (conf / name).read_text()

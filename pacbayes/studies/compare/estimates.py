@@ -12,7 +12,6 @@ from sklearn.neighbors import KNeighborsClassifier
 from torch import Tensor
 
 from pacbayes.certificate import Certificate
-from pacbayes.certificate.record import PREDICTORS
 from pacbayes.certifier.networks import eval_copy
 from pacbayes.certifier.prior import Prior
 from pacbayes.certifier.rows import Rows, chunks
@@ -23,7 +22,7 @@ from pacbayes.training.prior_module import PriorModule
 from pacbayes.training.settings import PriorSettings
 from pacbayes.training.trainer import train
 from pacbayes.wording.advice import baseline
-from pacbayes.wording.sentences import deployed_name
+from pacbayes.wording.sentences import measured_names, tested_on
 
 FOLDS, INNER_FOLDS = 5, 2
 FEWEST_ROWS, MOST_ROWS, MOST_NUMBERS = 40, 2000, 2**25
@@ -36,10 +35,9 @@ Learner = Callable[[Rows, Rows], Tensor]
 
 def measurements(c: Certificate, metrics: Mapping[str, Any]) -> list[ComparisonRow]:
     """What the run itself measured."""
-    names = {name: PREDICTORS[name] for name in ("randomized", "mean")}
-    names[c.deployed.predictor] = deployed_name(c)
+    names = measured_names(c)
     rows = [
-        ComparisonRow("test error", names[name], "estimate", error, "on the test rows")
+        ComparisonRow("test error", names[name], "estimate", error, f"on {tested_on(metrics)}")
         for name, error in metrics.get("test_error", {}).items()
         if name in names
     ]
