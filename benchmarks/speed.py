@@ -12,6 +12,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import pytorch_lightning as pl
@@ -120,9 +121,10 @@ def training_step(model: str, device: torch.device) -> Iterator[Line]:
     posterior, split = problem(model, 1000)
     x, y = split.bound_rows.inputs[:BATCH].to(device), split.bound_rows.labels[:BATCH].to(device)
 
-    def ours(sampling: Any) -> Work:
+    def ours(sampling: Any, basis: Any = "weights") -> Work:
         own = pb.Posterior(posterior.prior)
-        module = pb.PACBayesModule(own, split, pb.PosteriorSettings(sampling=sampling)).to(device)
+        settings = pb.PosteriorSettings(sampling=sampling, basis=basis)
+        module = pb.PACBayesModule(own, split, settings).to(device)
         features = own.stem(x).as_subclass(Features)
         return stepper(lambda: module.loss(features, y), own)
 
@@ -136,12 +138,16 @@ def training_step(model: str, device: torch.device) -> Iterator[Line]:
         plain=stepper(lambda: F.cross_entropy(plain(x), y), plain),
         per_batch=ours("per_batch"),
         per_row=ours("per_row"),
+        eigen_per_batch=ours("per_batch", "eigen"),
+        eigen_per_row=ours("per_row", "eigen"),
         rival=stepper(lambda: F.cross_entropy(rival(x), y) + get_kl_loss(rival), rival.to(device)),
     )
     for name, key in (("plain", "plain"), ("posterior", "per_batch"), ("bayesian-torch", "rival")):
         yield f"ms for a {name} step", 1000 * took[key] / STEPS
     yield "posterior step / plain step", took["per_batch"] / took["plain"]
     yield "per-row posterior step / plain step", took["per_row"] / took["plain"]
+    for sampling in ("per_batch", "per_row"):
+        yield f"{sampling} step, eigen / weights", took[f"eigen_{sampling}"] / took[sampling]
     yield "bayesian-torch step / posterior step", took["rival"] / took["per_batch"]
 
 
@@ -173,7 +179,9 @@ def lightning_step(model: str, device: torch.device) -> Iterator[Line]:
     plain = timed(PriorModule(MODELS[model](), split.bound_rows, settings))
     yield "ms for a plain step through Lightning", plain
     for compiled in (False, True) if device.type == "cuda" else (False,):
-        own = pb.PosteriorSettings(**shared, sampling="per_batch", compile=compiled)
+        own = pb.PosteriorSettings(
+            **shared, sampling="per_batch", basis="weights", compile=compiled
+        )
         ours = timed(pb.PACBayesModule(pb.Posterior(posterior.prior), split, own))
         what = "compiled posterior step" if compiled else "posterior step"
         yield f"ms for a {what} through Lightning", ours
@@ -210,6 +218,18 @@ def scaling() -> Iterator[Line]:
         yield f"peak GB, 60,000 rows and {trials:,} trials", peak_gigabytes(trials)
 
 
+def main_job() -> Iterator[Line]:
+    def python(*arguments: str) -> None:
+        subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
+
+    def job() -> None:
+        with TemporaryDirectory() as folder:
+            python("-m", "pacbayes", "train", "model=mlp", "prior=split", f"hydra.run.dir={folder}")
+
+    took = medians(rounds=3, job=job, torch=partial(python, "-c", "import torch"))
+    yield "the main job / import torch", took["job"] / took["torch"]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--accelerator", default="cpu")
@@ -219,7 +239,7 @@ def main() -> None:
     measures = (certification, training_step, lightning_step)
     parts = [(model, measure(model, device)) for model in MODELS for measure in measures]
     if device.type == "cpu":
-        parts.append(("mlp", scaling()))
+        parts += [("mlp", scaling()), ("mlp", main_job())]
     for model, lines in parts:
         for label, value in lines:
             print(f"{model}  {value:>9,.2f}  {label}", flush=True)

@@ -13,6 +13,7 @@ from typing import Any
 
 import pandas as pd
 from sklearn.ensemble import HistGradientBoostingClassifier
+from speed import medians
 
 import pacbayes as pb
 from pacbayes.certificate.split import divide
@@ -38,6 +39,10 @@ def read(name: str) -> tuple[pd.DataFrame, pd.Series]:
     return frame.drop(columns=label), frame[label]
 
 
+def for_trees(frame: pd.DataFrame) -> pd.DataFrame:
+    return frame.astype(dict.fromkeys(frame.select_dtypes(exclude="number"), "category"))
+
+
 def beside_trees(name: str, seed: int) -> tuple[float, float]:
     """Both hold-out bounds, from the same prior rows and bound rows."""
     frame, labels = read(name)
@@ -46,7 +51,7 @@ def beside_trees(name: str, seed: int) -> tuple[float, float]:
     task = replace(load_frame(frame, labels, test_fraction=0), seed=seed)
     prior, scored, readings, _, record = divide(task, lambda rows: c.split.fraction)
     assert claim is not None and record == c.split
-    typed = frame.astype(dict.fromkeys(frame.select_dtypes(exclude="number"), "category"))
+    typed = for_trees(frame)
     trees = HistGradientBoostingClassifier(random_state=0).fit(
         typed.iloc[prior], labels.iloc[prior]
     )
@@ -92,9 +97,21 @@ def other_risks() -> None:
         print(f"| `{name}` | {claim} | {middle} | {low} to {high} |", flush=True)
 
 
+def speed() -> None:
+    frame, labels = read("bank.csv")
+    ours, trees, typed = pb.PACBayesClassifier(), HistGradientBoostingClassifier(), for_trees(frame)
+    took = medians(
+        rounds=5, ours=lambda: ours.fit(frame, labels), trees=lambda: trees.fit(typed, labels)
+    )
+    print(f"Fit bank.csv / the trees: {took['ours'] / took['trees']:.1f}")
+    frame, typed = (each.sample(180_000, replace=True, random_state=0) for each in (frame, typed))
+    took = medians(rounds=5, ours=lambda: ours.predict(frame), trees=lambda: trees.predict(typed))
+    print(f"Predict 180,000 rows / the trees: {took['ours'] / took['trees']:.2f}")
+
+
 if __name__ == "__main__":
     if absent := [name for name in FILES if not (FOLDER / name).exists()]:
         sys.exit(f"Set PACBAYES_DATA to a folder whose tables/ holds {', '.join(absent)}.")
     logging.getLogger("pacbayes").setLevel(logging.ERROR)
-    for table in sys.argv[1:] or ("errors", "other_risks"):
-        {"errors": errors, "other_risks": other_risks}[table]()
+    for table in sys.argv[1:] or ("speed", "errors", "other_risks"):
+        {"speed": speed, "errors": errors, "other_risks": other_risks}[table]()

@@ -1,0 +1,19 @@
+# @package _global_
+defaults:
+  - override /data: cifar10
+  - override /model: hf
+  - override /method: pick_to_learn
+
+model:
+  name: facebook/dinov2-small
+  preprocessing: basic  # whole images, without the processor's crop
+  image_size: 140
+  centres: 1600
+  ridge: 0.1
+method:
+  rounds: 400
+  picks: 4
+certificate:
+  tuned: the image size was picked from trials on these images
+  delta: 0.035
+  priors_tried: 64  # the grid in docs/benchmarks.md
