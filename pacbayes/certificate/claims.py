@@ -116,7 +116,7 @@ def is_test(claim: Claim) -> bool:
 
 def can_pick(risk: Risk) -> bool:
     """Whether Pick-to-Learn covers it: a row is right or wrong, with no threshold to choose."""
-    return risk.levels == 1 and not risk.decision
+    return risk.levels == 1 and not (risk.decision or risk.any_shape)
 
 
 def candidates(c: Certificate) -> dict[Key, float]:

@@ -27,6 +27,9 @@ Array = TypeVar("Array")
 WEIGHT_FILES = ("prior.safetensors", "posterior.safetensors", "draw.safetensors")
 SIGNATURE = "signature/draw"
 """Outputs on made-up rows, with which loading checks that the network's code is unchanged."""
+LEAST_STD = 1e-9
+"""As a share of a tensor's largest weight. Near 1e-16, a rotation's rounding would outweigh the
+draw's own noise, and make its density ratio far too small."""
 KL = {"gaussian": gaussian_kl, "laplace": laplace_kl}
 LOG_RATIO = {"gaussian": log_density_ratio, "laplace": laplace_log_ratio}
 
@@ -89,6 +92,12 @@ class Weights:
                 raise PACBayesError(
                     f"The basis of {name} must be finite and square, and span the inputs of a "
                     "layer whose prior is Gaussian with one std."
+                )
+            std, centre = self.posterior[f"std/{name}"], self.prior[f"network/{name}"]
+            if not std.min() >= LEAST_STD * max(abs(each).max() for each in (mean, centre, std)):
+                raise PACBayesError(
+                    f"A std of {name} is too small beside its weights to be certified in a basis. "
+                    "Lower posterior.lr, or set posterior.basis=weights."
                 )
         return {name: orthogonal(basis) for name, basis in bases.items()}
 

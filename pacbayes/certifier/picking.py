@@ -39,7 +39,7 @@ FEWEST_PICKS, GROWTH = 4, 6
 def check_picking(risk: Risk, kind: str, split: SealedSplit) -> None:
     """Refuse what the compression bound does not cover."""
     faults = {
-        f"risk={risk.name}, whose loss is graded or has a threshold": not can_pick(risk),
+        f"risk={risk.name}, whose loss is graded, custom or has a threshold": not can_pick(risk),
         f"prior={kind}": kind in ("private", "fixed"),
         "subgroups": bool(split.scored.subgroups),
         "unlabelled rows": split.unlabelled is not None,

@@ -32,8 +32,6 @@ from pacbayes.sweeps.counting import COUNTS, Search, check_counted, ranked_bound
 
 GRID_FILE, STUDY_FILE, STUDY_RESULTS = "multirun.yaml", "optuna.db", "optimization_results.yaml"
 """What Hydra's grid sweeper and its Optuna sweeper write."""
-DECIDE_TEST_ROWS = {"prior.kind", "method.name", "risk.max_miss", "risk.min_precision"}
-"""What ``Config.task`` reads, beside ``data``, if ``data.test_fraction`` is unset."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,8 @@ class Job:
 
     @property
     def test_error(self) -> float | None:
-        errors = self.metrics.get("test_error", {})
+        """The randomised predictor's or, where there is none, the network's."""
+        errors = self.metrics.get("test_error", {}) if self.metrics.get("test_rows") else {}
         return errors.get("randomized", errors.get("prior"))
 
 
@@ -96,13 +95,14 @@ class RunningSweep:
         """
         cache = values.get("prior_cache") or str(self.folder / PRIORS)
         config = self.search.with_counts(checked({**values, "prior_cache": cache}).model_dump())
-        steered = self.search.adaptive_trials and self.search.varying & DECIDE_TEST_ROWS
-        if steered and config["data"].get("test_fraction", 0) is None:
-            config["data"]["test_fraction"] = 0.2  # Or one trial's test rows could steer another.
+        data = config["data"]
+        if data.get("test_fraction", 0) is None and not data.get("test_path"):
+            data["test_fraction"] = 0.2  # The bound rows choose the winner, so cannot test it.
         if _has_begun(job):
             return checked(stored_settings(job, config, chosen))
         if self.earlier:
             own = {*self.search.varying, *COUNTS}
+            own |= {"prior.fraction"} if "prior.kind" in own else set()  # Each kind has its own.
             config = stored_settings(self.earlier, config, chosen, own=own)
         return checked(config)
 

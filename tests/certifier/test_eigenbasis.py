@@ -165,3 +165,20 @@ def test_stds_that_were_trained_without_a_basis_keep_none():
     assert turned.snapshot().bases
     turned.load_state_dict(plain.posterior.state_dict())
     assert turned.snapshot().digest() == plain.posterior.snapshot().digest()
+
+
+@pytest.mark.parametrize("log_std", [-10, -20, -30, -40, -45])
+def test_a_std_near_the_rounding_gives_no_claim_below_the_truth(log_std):
+    x, coins = torch.randn(100, 200), torch.randint(2, (100,))
+    split = pb.Split((x, coins), fraction=0, seed=0)
+    posterior = pb.Posterior(pb.learn_prior(lambda: nn.Linear(200, 2), split, "random"))
+    (g,) = (each for each in posterior.gaussians.values() if each.shift.ndim > 1)
+    interpolating = 30 * torch.linalg.pinv(x) @ (2.0 * nn.functional.one_hot(coins) - 1)
+    g.shift.data.copy_((interpolating.T - g.prior_mean) / g.unit)
+    g.log_ratio.data[:, 0] = log_std
+    g.basis = torch.linalg.qr(torch.randn(200, 200)).Q.contiguous()
+    if log_std == -10:
+        assert pb.certify(posterior, split, trials=1000).deployed.bound > 0.5
+    else:
+        with pytest.raises(pb.PACBayesError, match="too small beside its weights"):
+            pb.certify(posterior, split, trials=1000)

@@ -1,6 +1,7 @@
 """How a table's rows are shared by default, and which of them give its test error."""
 
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -102,12 +103,26 @@ def test_an_earlier_config_keeps_its_split_and_its_training():
     assert (plain["model"]["dropout"], plain["prior"]["label_smoothing"]) == (None, None)
 
 
-def test_a_sweep_lists_the_priors_test_error(cli):
-    done = cli("train", "-m", *TABLE, *QUICK, "seed=0,1", "hydra.sweep.dir=out")
-    assert done.returncode == 0, done.stderr
-    for job in read_sweep(Path("out")).jobs:
-        errors = job.certificate.claim("prior", "holdout").evidence["errors"]
-        assert job.test_error == pytest.approx(errors / 200)
+def test_a_sweep_lists_no_test_error_from_the_rows_that_rank_its_jobs(cli):
+    for folder, more in (("kept", ()), ("none", ("data.test_fraction=0",))):
+        done = cli("train", "-m", *TABLE, *QUICK, *more, "seed=0,1", f"hydra.sweep.dir={folder}")
+        assert done.returncode == 0, done.stderr
+    for job in read_sweep(Path("kept")).jobs:
+        assert job.metrics["test_rows"] == 100
+        assert job.test_error == job.metrics["test_error"]["randomized"]
+    assert [job.test_error for job in read_sweep(Path("none")).jobs] == [None, None]
+
+
+def test_a_late_job_does_not_take_the_share_of_another_kind_of_prior(cli):
+    command = ("train", "-m", *TABLE, *QUICK, "prior=split,random", "hydra.sweep.dir=out")
+    assert cli(*command).returncode == 0
+    n, config = pb.verify("out/1").certificate.n, Path("out/0/config.yaml")
+    shutil.rmtree("out/1")
+    earlier = config.read_text().replace("  fraction: null", "  fraction: 0.5")
+    assert earlier != config.read_text()
+    config.write_text(earlier)
+    assert cli(*command).returncode == 0
+    assert pb.verify("out/1").certificate.n == n == 300
 
 
 def test_no_trial_of_a_search_certifies_on_anothers_test_rows(cli):
