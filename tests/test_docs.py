@@ -184,8 +184,9 @@ def test_every_argument_is_described():
         m: pkgutil.resolve_name(f"pacbayes:{m}") for m in methods.split()
     }
     for path, thing in things.items():
-        if thing in (pb.PACBayesError, pb.Certificate, pb.PriorSettings, pb.PosteriorSettings):
-            continue  # The last three have their fields in the manual.
+        settings = (pb.PriorSettings, pb.PosteriorSettings, pb.PickToLearn)
+        if thing in (pb.PACBayesError, pb.Certificate, *settings):
+            continue  # All but the first have their fields in the manual.
         if hasattr(thing, "model_fields"):
             arguments = {field.alias or key for key, field in thing.model_fields.items()} - {"name"}
         else:

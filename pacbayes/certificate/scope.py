@@ -77,8 +77,8 @@ def check_threshold(risk: Risk, bound: Sample, seed: int, settings: CertificateS
 def with_assumptions(c: Certificate, *, cached: bool = False) -> Certificate:
     """``cached`` says that features were read from disk."""
     in_time, grouped = c.split.in_time, c.unit == "group"
-    exact = c.thresholds or c.prior.epsilon or c.theorem not in (None, "catoni", "betting")
-    exact = exact or c.prior.picking
+    sequential = c.theorem in (None, "catoni", "betting")
+    exact = c.thresholds or c.prior.epsilon or c.prior.picking or not sequential
     sentences = (
         in_time
         and (

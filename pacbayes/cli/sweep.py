@@ -231,9 +231,9 @@ def _job(sweep: RunningSweep, cwd: Path, composed: DictConfig) -> float:
         c = Certificate.read(folder)
         return WORST_BOUND if c.contradicted else ranked_bound(c) / c.risk.ceiling
     except (Exception, SystemExit) as error:  # A user's model may raise anything.
-        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-        raiser = frame.f_globals.get("__name__", "")
-        if isinstance(error, SystemExit) and raiser.startswith(("submitit.", "ray.")):
+        frames = traceback.walk_tb(error.__traceback__)
+        packages = {frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames}
+        if isinstance(error, SystemExit) and packages & {"submitit", "ray"}:
             raise  # The launcher is stopping this process, and will run the job again.
         failure = str(error)
         if not isinstance(error, PACBayesError):

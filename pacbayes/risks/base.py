@@ -101,6 +101,7 @@ class Risk(Settings):
 
     @property
     def classifies(self) -> bool:
+        """Whether the outputs are logits, and the labels classes."""
         return not (self.regression or self.any_shape)
 
     def with_code(self, loss: Any = None) -> "Risk":
@@ -109,6 +110,7 @@ class Risk(Settings):
 
     @property
     def rates(self) -> tuple[Rate, ...]:
+        """What is bounded: the risk itself, or each of its parts."""
         return (Rate(),)
 
     def masks(self, labels: np.ndarray) -> list[np.ndarray]:
@@ -145,6 +147,7 @@ class Risk(Settings):
         return 0
 
     def for_labels(self, *, continuous: bool) -> "Risk":
+        """This risk, once it is known whether the labels are numbers."""
         return self
 
     def settled(self, classes: Sequence[str], prior_labels: np.ndarray, *, named: bool) -> "Risk":
@@ -152,6 +155,7 @@ class Risk(Settings):
         return self
 
     def check_labels(self, labels: np.ndarray) -> None:
+        """Refuse labels that the claim would not cover."""
         # NaN is never off by more than a tolerance, and a negative class is in no class's claim.
         if labels.ndim != 1 or not np.isfinite(labels).all():
             raise PACBayesError(
@@ -201,6 +205,7 @@ class Risk(Settings):
 
     @property
     def description(self) -> str:
+        """Its name in a sentence."""
         return self.title.format(**dict(self))
 
     def sentence(self, bound: float, parts: Mapping[str, float], inputs: str) -> str:

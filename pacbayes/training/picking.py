@@ -52,7 +52,7 @@ class RoundLearner:
         )
         module.steps_per_epoch = module.total_steps = method.steps
         trainer = {key: value for key, value in self.runtime.trainer.items() if key != "logger"}
-        return train(module, Runtime(trainer=trainer, device=self.runtime.device))
+        train(module, Runtime(trainer=trainer, device=self.runtime.device))
 
 
 def picked_network(

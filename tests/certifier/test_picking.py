@@ -142,11 +142,16 @@ def test_each_class_counts_its_own_rows_and_each_run_pays():
     assert [part.bound for part in result.certificate.claims[0].parts] == pytest.approx(limits)
 
 
+def wrong(outputs, labels):
+    return (outputs.argmax(1) != labels).float()
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
         ({"risk": pb.risks.CrossEntropy()}, "graded"),
         ({"risk": pb.risks.ClassError(positive="1", max_miss=0.2)}, "threshold"),
+        ({"risk": pb.risks.Custom(loss=wrong, ceiling=1, zero_one=True)}, "custom"),
         ({"prior": "private"}, "prior=private"),
         ({"subgroups": {"side": np.arange(200) % 2}}, "subgroups"),
         ({"posterior": pb.PosteriorSettings(epochs=3)}, "does nothing"),

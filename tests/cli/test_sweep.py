@@ -130,6 +130,7 @@ def test_an_exit_fails_a_job_unless_it_is_the_launchers(cli, monkeypatch):
     assert cli(*SWEEP, "-m", "seed=1").returncode == 1
     assert read_sweep(FOLDER).jobs[0].failure == "SystemExit: mine"
 
+    monkeypatch.setattr(sys, "exit", lambda code, own=sys.exit: own(code))  # As wandb wraps it.
     requeued = handlers.SignalHandler(None, None, None)._exit
     monkeypatch.setattr("pacbayes.cli.sweep.launch", lambda *_, **__: requeued())
     with pytest.raises(SystemExit):

@@ -17,6 +17,7 @@ from pacbayes.wording.summary import summary
 from tests.support import QUICK, blobs, quick_fit
 
 TABLE = ("data=table", "data.path=rows.csv", "data.label=y")
+ANY_PRIOR = tuple(setting for setting in QUICK if not setting.startswith("prior."))
 MISSES = "risk=class_error risk.positive=1 risk.max_miss=0.3"
 
 
@@ -32,7 +33,7 @@ def rows(cli):
 
 def config_of(*overrides):
     composed = HydraApp.open(CONF, "config", None).compose([*TABLE, *overrides])
-    return as_dict(composed, resolve=True)
+    return {k: v for k, v in as_dict(composed, resolve=False).items() if k != "hydra"}
 
 
 def shares(config):
@@ -114,7 +115,7 @@ def test_a_sweep_lists_no_test_error_from_the_rows_that_rank_its_jobs(cli):
 
 
 def test_a_late_job_does_not_take_the_share_of_another_kind_of_prior(cli):
-    command = ("train", "-m", *TABLE, *QUICK, "prior=split,random", "hydra.sweep.dir=out")
+    command = ("train", "-m", *TABLE, *ANY_PRIOR, "prior=split,random", "hydra.sweep.dir=out")
     assert cli(*command).returncode == 0
     n, config = pb.verify("out/1").certificate.n, Path("out/0/config.yaml")
     shutil.rmtree("out/1")
@@ -127,8 +128,9 @@ def test_a_late_job_does_not_take_the_share_of_another_kind_of_prior(cli):
 
 def test_no_trial_of_a_search_certifies_on_anothers_test_rows(cli):
     pytest.importorskip("optuna", reason="needs the optuna extra")
-    search = ("sweep=optuna", "hydra/sweeper/sampler=grid", "posterior.lr=1", "prior=split,random")
-    done = cli("train", *TABLE, *QUICK[:2], *QUICK[3:], *search, "hydra.sweep.dir=out")
+    search = ("sweep=optuna", "hydra/sweeper/sampler=grid", "posterior.lr=choice(1)")
+    search += ("prior=split,random",)
+    done = cli("train", *TABLE, *ANY_PRIOR, *search, "hydra.sweep.dir=out")
     assert done.returncode == 0, done.stderr
     first, second = (job.certificate for job in read_sweep(Path("out")).jobs)
     assert first.prior.kind != second.prior.kind

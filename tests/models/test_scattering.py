@@ -172,7 +172,7 @@ def test_export_leaves_the_batch_size_free(shape):
     [
         ({"shape": (1, 7, 8)}, "at least 8×8"),
         ({"shape": (64,)}, "needs images"),
-        ({"basis": "digits"}, "'none', 'strokes' or 'silhouettes'"),
+        ({"basis": "digits"}, "'strokes', 'silhouettes' or 'scenes'"),
         ({"components": 0}, "components=0"),
         ({"whitening": float("nan")}, "whitening=nan"),
     ],

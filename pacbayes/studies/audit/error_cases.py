@@ -117,7 +117,10 @@ def data_free(
 
 def eigenbasis(seed: int, *, in_blocks: bool = False) -> Iterator[Outcome]:
     make = partial(Opaque, _correlated) if in_blocks else _correlated
-    options = {"prior": "random", "trials": BLOCK_TRIALS if in_blocks else ROW_TRIALS}
+    options: dict[str, Any] = {
+        "prior": "random",
+        "trials": BLOCK_TRIALS if in_blocks else ROW_TRIALS,
+    }
     posterior = PosteriorSettings(
         epochs=10, batch_size=ROWS, lr=6 if in_blocks else 2, basis="eigen"
     )

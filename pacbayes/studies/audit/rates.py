@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -58,7 +59,7 @@ class NewRows:
             # A threshold reads one row of each subject. A posterior's classes weigh them otherwise.
             if c.thresholds and claim.predictor != "prior":
                 continue
-            bounds = [part.bound for part in claim.parts] or [claim.bound]
+            bounds: list[Any] = [part.bound for part in claim.parts] or [claim.bound]
             truth = self.rates(c, key[1], predict(claim.predictor))
             yield (outcome := Outcome.together(key, bounds, truth))
             limits += [outcome] * (key == DEPLOYED or key[1] in ("precision", "unanswered"))
