@@ -53,6 +53,7 @@ class RoundLearner:
         module.steps_per_epoch = module.total_steps = method.steps
         trainer = {key: value for key, value in self.runtime.trainer.items() if key != "logger"}
         train(module, Runtime(trainer=trainer, device=self.runtime.device))
+        return network
 
 
 def picked_network(
