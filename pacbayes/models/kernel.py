@@ -8,10 +8,11 @@ from pacbayes.support.errors import PACBayesError
 from pacbayes.support.settings import Count, Positive
 
 
-class KernelHead(nn.Module):
+class KernelHead(nn.Linear):
     """Logits from exp(``sharpness`` · (cosine − 1)) between a row's features and each centre.
 
     The centres are the features of the rows that it was solved on, so its weights reveal those.
+    It is a linear layer so that the pattern ``head`` finds it, and not a backbone's last one.
     """
 
     def __init__(
@@ -23,10 +24,10 @@ class KernelHead(nn.Module):
         sharpness: Positive = 1.5,
         ridge: Positive = 0.1,
     ) -> None:
-        super().__init__()
+        super().__init__(centres, classes, bias=False)
+        nn.init.zeros_(self.weight)
         self.sharpness, self.ridge = sharpness, ridge
         self.centres = nn.Buffer(torch.zeros(centres, features))
-        self.weight = nn.Parameter(torch.zeros(classes, centres))
 
     def similarities(self, x: Tensor) -> Tensor:
         return (self.sharpness * (F.normalize(x) @ self.centres.T - 1)).exp()

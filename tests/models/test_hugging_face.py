@@ -66,6 +66,16 @@ def test_a_text_run_predicts_and_recounts_from_its_own_files(cli, reviews):
 
 
 @pytest.mark.slow
+def test_picks_train_a_kernel_head_and_leave_the_encoder_alone(cli, reviews):
+    method = ("method=pick_to_learn", "method.rounds=3", "method.picks=4", "model.centres=12")
+    succeeds(cli("train", *TEXT, "model=hf", "model.name=bert", *method, "hydra.run.dir=run"))
+    result = pb.load("run")
+    assert result.certificate.prior.picking.head == ("head.weight",)
+    assert result.predict(reviews, names=True) == list(reviews.mood)
+    succeeds(cli("verify", "run", "--recount"))
+
+
+@pytest.mark.slow
 def test_a_text_run_is_served_from_three_files(cli, reviews):
     pytest.importorskip("onnxruntime")
     succeeds(cli("train", *TEXT, *BRIEF, "model.name=bert", "data.max_length=12"))
