@@ -16,4 +16,4 @@ method:
 certificate:
   tuned: the image size was picked from trials on these images
   delta: 0.035
-  priors_tried: 64  # the grid in docs/benchmarks.md
+  priors_tried: 64  # the grid in docs/images.md

@@ -15,6 +15,6 @@ posterior:
 certificate:
   tuned: the features were picked from eleven trials on these images
   delta: 0.035
-  priors_tried: 512  # the grid of features in docs/benchmarks.md
+  priors_tried: 512  # the grid of features in docs/images.md
   runs_tried: 4
   slack: 0.003
