@@ -36,13 +36,13 @@ bench: .venv/.bench
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/tables.py
 
-$(BIN)/python:
-	$(PYTHON) -m venv .venv
+$(BIN)/python .venv-floors/bin/python:
+	$(PYTHON) -m venv $(@:/bin/python=)
 
 # An environment that takes from .venv whatever it does not replace, such as torch.
-.venv-%/bin/python: | .venv/.dev
-	$(PYTHON) -m venv .venv-$*
-	cd .venv-$*/lib/*/site-packages && echo "$(CURDIR)"/.venv/lib/*/site-packages > base.pth
+.venv-ray/bin/python: | .venv/.dev
+	$(PYTHON) -m venv .venv-ray
+	cd .venv-ray/lib/*/site-packages && echo "$(CURDIR)"/.venv/lib/*/site-packages > base.pth
 
 .venv/.base: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -e .

@@ -1,3 +1,4 @@
+import logging
 import os
 import subprocess
 import sys
@@ -29,6 +30,14 @@ def pytest_runtest_setup(item):
             pytest.skip("needs a GPU")
 
 
+@pytest.fixture(autouse=True)
+def plain_logger(monkeypatch):
+    """A command takes the package's logger over, which would hide later notices from caplog."""
+    logger = logging.getLogger("pacbayes")
+    monkeypatch.setattr(logger, "handlers", [])
+    monkeypatch.setattr(logger, "propagate", True)
+
+
 @pytest.fixture
 def real_data():
     """A folder of real data by name. The test is skipped if it is absent, so none is downloaded."""
@@ -45,15 +54,10 @@ def real_data():
 @pytest.fixture
 def cli(tmp_path, monkeypatch, capsys):
     """Run a command in this process, from an empty folder. It is far quicker than a subprocess."""
-    import logging
-
     from pacbayes.cli import main
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    logger = logging.getLogger("pacbayes")
-    monkeypatch.setattr(logger, "handlers", [])
-    monkeypatch.setattr(logger, "propagate", True)
 
     def run(*arguments):
         capsys.readouterr()
