@@ -132,9 +132,10 @@ def hf_classifier(
             config = library.AutoConfig.for_model(**architecture or {})
             model = auto.from_config(config, dtype=torch.float32, **OWN_CODE)
         else:
-            model = auto.from_pretrained(
-                name, revision=revision, dtype=torch.float32, use_kernels=False, **OWN_CODE
-            )
+            # Without a config, the auto class would spend these options on reading one.
+            options = {"revision": revision, **OWN_CODE}
+            options["config"] = library.AutoConfig.from_pretrained(name, **options)
+            model = auto.from_pretrained(name, dtype=torch.float32, use_kernels=False, **options)
         images = family in CLIPS or model.main_input_name == "pixel_values"
         if len(input_shape) != (3 if images else 2):
             raise PACBayesError(

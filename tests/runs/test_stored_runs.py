@@ -72,6 +72,8 @@ def test_a_finished_run_predicts_the_same_from_files(finished, cli):
 
 
 def test_a_finished_run_recounts(finished, cli):
+    if "image_size" in finished:  # Earlier versions resize to other pixels, which is refused.
+        pytest.importorskip("PIL", minversion="13")
     succeeds(cli("verify", "run", "--recount", "--data", finished["rows"]))
 
 
