@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 def refuse_sweep(folder: Path) -> None:
     """Refuse a sweep's folder where one run is needed, and name the sweep's best run."""
     if (folder / SWEEP_FILE).exists():
-        from pacbayes.app.sweeps.folder import read_sweep
+        from pacbayes.app.sweeps.results import read_sweep
 
         best = read_sweep(folder).best().folder
         raise PACBayesError(f"{folder} is a sweep. Name one of its runs; the best is {best}.")

@@ -35,16 +35,9 @@ from pacbayes.app.cli.ranks import launch
 from pacbayes.app.config import with_listed_kinds
 from pacbayes.app.report.sweep_tables import leaderboard_csv, summary_records
 from pacbayes.app.sweeps.counting import Search, ranked_bound
-from pacbayes.app.sweeps.folder import (
-    STUDY_FILE,
-    RunningSweep,
-    Sweep,
-    claimed_sweep,
-    job_folders,
-    open_study,
-    read_sweep,
-    record_job,
-)
+from pacbayes.app.sweeps.folder import job_folders, record_job
+from pacbayes.app.sweeps.results import Sweep, read_sweep
+from pacbayes.app.sweeps.running import STUDY_FILE, RunningSweep, claimed_sweep, open_study
 from pacbayes.certificate import Certificate
 from pacbayes.certificate.digests import digest
 from pacbayes.certificate.search import Axis

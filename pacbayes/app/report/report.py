@@ -9,14 +9,8 @@ from matplotlib.figure import Figure
 
 from pacbayes.app.report import figures, sweep_tables
 from pacbayes.app.report.sweep_figures import setting_chart
-from pacbayes.app.sweeps.folder import (
-    TABLE_CSV,
-    TABLE_TEX,
-    Sweep,
-    figure_file,
-    read_sweep,
-    reserve_files,
-)
+from pacbayes.app.sweeps.folder import TABLE_CSV, TABLE_TEX, figure_file, reserve_files
+from pacbayes.app.sweeps.results import Sweep, read_sweep
 from pacbayes.certificate import verify
 from pacbayes.runs.comparison import read_comparison
 from pacbayes.runs.folder import REPORT_FILE, SWEEP_FILE

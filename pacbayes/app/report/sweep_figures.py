@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter, LogLocator, NullLocator
 
 from pacbayes.app.report.figures import PALE_BLUE, WIDTH, literal, new_figure
-from pacbayes.app.sweeps.folder import Setting, Sweep
 from pacbayes.app.sweeps.quantities import label
+from pacbayes.app.sweeps.results import Setting, Sweep
 from pacbayes.support.figure_style import BLUE, GREY, ORANGE, PURPLE, RED
 
 # The markers differ too, so that the lines can be told apart in black and white.

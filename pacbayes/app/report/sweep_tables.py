@@ -2,8 +2,8 @@
 
 import textwrap
 
-from pacbayes.app.sweeps.folder import Setting, Sweep
 from pacbayes.app.sweeps.quantities import LEADING, UNVERIFIED, label
+from pacbayes.app.sweeps.results import Setting, Sweep
 from pacbayes.risks import Risk
 from pacbayes.runs.wording.sentences import certified, measured
 from pacbayes.support.escapes import printable

@@ -10,8 +10,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from pacbayes.app.report.sweep_tables import MEANS_NOTE, printed, printed_table
-from pacbayes.app.sweeps.folder import Sweep
 from pacbayes.app.sweeps.quantities import LEADING, label, quantities, settings_text
+from pacbayes.app.sweeps.results import Sweep
 from pacbayes.certificate import Certificate
 from pacbayes.runs.comparison import ComparisonRow
 from pacbayes.runs.folder import read_metrics

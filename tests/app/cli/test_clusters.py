@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from pacbayes.app.sweeps.folder import read_sweep
+from pacbayes.app.sweeps.results import read_sweep
 from pacbayes.certificate import verify
 from tests.app.cli import test_launchers
 from tests.conftest import ROOT

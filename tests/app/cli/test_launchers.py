@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from pacbayes.app.sweeps.folder import read_sweep
+from pacbayes.app.sweeps.results import read_sweep
 from pacbayes.certificate import verify
 from tests.conftest import ROOT
 from tests.support import QUICK

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from pacbayes.app.cli import job
-from pacbayes.app.sweeps.folder import read_sweep
+from pacbayes.app.sweeps.results import read_sweep
 from pacbayes.certificate import verify
 from tests.support import QUICK
 

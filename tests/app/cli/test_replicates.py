@@ -11,7 +11,7 @@ import pytest
 
 from pacbayes.app.report import sweep_tables
 from pacbayes.app.report.sweep_figures import setting_chart
-from pacbayes.app.sweeps.folder import Job, Setting, Sweep, read_sweep
+from pacbayes.app.sweeps.results import Job, Setting, Sweep, read_sweep
 from pacbayes.certificate import Certificate
 from pacbayes.certificate.search import run_to_quote
 from pacbayes.support.errors import PACBayesError

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import wandb
 
-from pacbayes.app.sweeps.folder import read_sweep
+from pacbayes.app.sweeps.results import read_sweep
 from pacbayes.bounds.checks import format_up
 from pacbayes.certificate import verify
 from pacbayes.support.errors import PACBayesError

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from pacbayes.app.sweeps.folder import read_sweep
+from pacbayes.app.sweeps.results import read_sweep
 from pacbayes.extras.tables import structure
 from pacbayes.support.errors import PACBayesError
 

@@ -12,7 +12,7 @@ import pytest
 import pacbayes as pb
 from pacbayes.app.cli.hydra_app import CONF, HydraApp, as_dict
 from pacbayes.app.config import Config
-from pacbayes.app.sweeps.folder import read_sweep
+from pacbayes.app.sweeps.results import read_sweep
 from pacbayes.runs.migration import migrated_config
 from pacbayes.runs.wording.summary import summary
 from tests.support import QUICK, blobs, quick_fit
