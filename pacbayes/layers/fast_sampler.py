@@ -2,7 +2,8 @@
 
 On a CPU, fresh normal numbers and passes over the weights are most of what a Gaussian step adds
 to a plain one. Training needs only a gradient, so ``FastSampler`` cuts both: it reuses noise, and
-computes KL in the same pass as the draw. The certifier uses none of this.
+computes KL in the same pass as the draw. Where it is faster, it also computes the size of a layer's
+noise to only two or three digits. The certifier uses none of this.
 """
 
 import random
@@ -20,6 +21,13 @@ from pacbayes.layers.parameter import GaussianParameter
 from pacbayes.layers.posterior import RandomLayer
 
 SMALLEST_POOL = 2**16
+HAS_AMX = getattr(torch.cpu, "get_capabilities", dict)().get("amx_bf16", False)
+"""Whether the processor has Intel's matrix unit. Without it, bfloat16 can be slower than float32.
+
+Older versions of torch cannot tell.
+"""
+LARGE_PRODUCT = 2**25
+"""With fewer multiplications than this, converting to bfloat16 costs more time than it saves."""
 
 
 class NoisePool:
@@ -109,9 +117,24 @@ def linear_moments(
     if not x.is_meta and torch.is_autocast_enabled(x.device.type):
         with torch.autocast(x.device.type, enabled=False):  # Variances underflow in float16.
             return linear_moments(x.float(), means, variances, basis, in_basis)
-    if in_basis is None:
-        in_basis = x if basis is None else x @ basis
     mean = F.linear(x, *means)
-    variance = F.linear(in_basis * in_basis, *variances)
+
+    dtype = _dtype_of_variances(x, variances[0], rotates=basis is not None and in_basis is None)
+    if in_basis is None:
+        in_basis = x if basis is None else x.to(dtype) @ basis.to(dtype)
+    in_basis = in_basis.to(dtype)
+    variance = F.linear(in_basis * in_basis, *(each.to(dtype) for each in variances))
     # The floor keeps the gradient finite for an all-zero row.
-    return mean, (variance + 1e-30).sqrt()
+    std = (variance + 1e-30).sqrt()
+    return mean, std.to(mean.dtype)
+
+
+def _dtype_of_variances(x: Tensor, weight: Tensor, *, rotates: bool) -> torch.dtype:
+    """Choose bfloat16 where it is faster. ``rotates`` says that ``x`` is multiplied by a basis.
+
+    The variances only scale the noise, so their rounding is far smaller than the noise itself.
+    """
+    outputs, inputs = weight.shape
+    multiplications = x.numel() * (outputs + inputs if rotates else outputs)
+    is_faster = HAS_AMX and x.is_cpu and multiplications >= LARGE_PRODUCT
+    return torch.bfloat16 if is_faster else x.dtype
