@@ -29,15 +29,29 @@ class Committee(nn.Module):
         self.biases = nn.ParameterList(torch.zeros(members * width) for _ in range(depth))
 
     def forward(self, x: Tensor) -> Tensor:
-        apart = self.training or self.apart
-        hidden = x
-        if apart:  # Pad the batch, and cut it into one equal block of rows for each member.
-            padded = F.pad(x, (0, 0, 0, -len(x) % self.members))
-            hidden = padded.view(self.members, -1, x.shape[1])
+        if self.training or self.apart:
+            return self._divided_among_members(x)
+        return torch.cat(self._hidden_layers(x).unbind(), dim=1) / self.members
+
+    def _divided_among_members(self, x: Tensor) -> Tensor:
+        """Cut the batch into one equal block of rows for each member, with padding if need be."""
+        missing_rows = -len(x) % self.members
+        if missing_rows:
+            padded = F.pad(x, (0, 0, 0, missing_rows))
+            return self._divided_among_members(padded)[: len(x)]
+        blocks = x.reshape(self.members, -1, x.shape[1])
+        return torch.block_diag(*self._hidden_layers(blocks))
+
+    def _hidden_layers(self, x: Tensor) -> Tensor:
+        """Run all the members at once. The result has the shape (members, rows, width)."""
         for weight, bias in zip(self.weights, self.biases, strict=True):
-            hidden = (hidden @ weight + bias.view(self.members, 1, -1)).relu()
-            if self.training:  # Uniform numbers are quicker than nn.Dropout's Bernoulli ones.
-                hidden = hidden * torch.rand_like(hidden).ge_(self.dropout).div_(1 - self.dropout)
-        if apart:
-            return torch.block_diag(*hidden)[: len(x)]
-        return torch.cat(hidden.unbind(), dim=1) / self.members
+            x = (x @ weight).add_(bias.view(self.members, 1, -1)).relu_()
+            if self.training:
+                x = x * self._dropout_mask(x[0])
+        return x
+
+    def _dropout_mask(self, block: Tensor) -> Tensor:
+        """Draw a mask for one block of rows. The members' rows differ, so they can share it."""
+        # Uniform numbers are quicker than nn.Dropout's Bernoulli ones.
+        kept = torch.rand_like(block).ge_(self.dropout)
+        return kept.div_(1 - self.dropout)

@@ -14,6 +14,10 @@ from pacbayes.training.prior_module import PriorModule, committee_of
 
 VALIDATION_ROWS_PER_MEMBER = 512
 """The size of each member's block of a validation batch."""
+SHORT_WARM_UP = 0.03
+SHORT_PATIENCE = 8
+SMALLEST_MARGIN = 0.005
+"""A smaller rise in the validation loss, in nats, is noise. On easy tables it can last for long."""
 
 
 class CommitteeModule(PriorModule):
@@ -36,6 +40,11 @@ class CommitteeModule(PriorModule):
         self.folds = subjects // fold_size if fold_size else torch.full_like(subjects, -1)
         self.monitor = "prior/validation_loss" if fold_size else "prior/loss"
         self.tolerance = self.losses.committee_tolerance if rows.groups is None else 0.0
+        # With a tolerance, one of the last epochs is usually kept, so training should stop soon
+        # after the best. Without one, a slow start gives more epochs to choose the best from.
+        self.stops_soon = bool(self.tolerance and self.settings.label_smoothing)
+        if self.stops_soon:
+            self.warm_up = SHORT_WARM_UP
 
     @property
     def committee(self) -> Committee:
@@ -63,6 +72,12 @@ class CommitteeModule(PriorModule):
         by_member = torch.stack([fold[:shortest] for fold in folds])
         batches = by_member.split(VALIDATION_ROWS_PER_MEMBER, dim=1)
         return self.rows, [blocks.flatten() for blocks in batches]
+
+    def stopping_rule(self, lowest_loss: float) -> tuple[int, float]:
+        patience, margin = super().stopping_rule(lowest_loss)
+        if self.stops_soon:
+            return SHORT_PATIENCE, max(margin, SMALLEST_MARGIN)
+        return patience, margin
 
     def on_validation_start(self) -> None:
         self.committee.apart = True

@@ -232,14 +232,21 @@ class PriorModule(TrainingModule):
         """Tell whether the validation loss has stayed clearly above its lowest for a long time."""
         key = "prior/validation_loss"
         losses = [row[key] for row in self.curves if key in row]
-        patience = max(self.epochs // 10, 10)
+        if not losses:
+            return False
+        lowest = min(losses)
+        patience, margin = self.stopping_rule(lowest)
         if len(losses) < self.warm_up * self.epochs + patience:
             return False
-        recent, lowest = min(losses[-patience:]), min(losses)
+        return min(losses[-patience:]) > lowest + margin
+
+    def stopping_rule(self, lowest_loss: float) -> tuple[int, float]:
+        """Say for how many epochs, and by how much, the validation loss must exceed its lowest."""
+        patience = max(self.epochs // 10, 10)
         if self.settings.label_smoothing:  # It keeps the loss from zero, and from rising far.
-            return recent > 1.02 * lowest
-        # The margins cover noise, which is a large share of a loss that is near zero.
-        return recent > 1.15 * lowest + 0.01
+            return patience, 0.02 * lowest_loss
+        # The margin covers noise, which is a large share of a loss that is near zero.
+        return patience, 0.15 * lowest_loss + 0.01
 
     def on_fit_end(self) -> None:
         """Restore the best epoch, unless a callback has put other weights in the network."""
