@@ -21,7 +21,7 @@ from pacbayes.layers.parameter import GaussianParameter
 from pacbayes.layers.posterior import RandomLayer
 
 SMALLEST_POOL = 2**16
-HAS_AMX = getattr(torch.cpu, "get_capabilities", dict)().get("amx_bf16", False)
+HAS_AMX = hasattr(torch.cpu, "get_capabilities") and torch.cpu.get_capabilities().get("amx_bf16")
 """Whether the processor has Intel's matrix unit. Without it, bfloat16 can be slower than float32.
 
 Older versions of torch cannot tell.
