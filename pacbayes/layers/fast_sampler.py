@@ -119,7 +119,7 @@ def linear_moments(
             return linear_moments(x.float(), means, variances, basis, in_basis)
     mean = F.linear(x, *means)
 
-    dtype = _dtype_of_variances(x, variances[0], rotates=basis is not None and in_basis is None)
+    dtype = _dtype_for_stds(x, variances[0], rotates=basis is not None and in_basis is None)
     if in_basis is None:
         in_basis = x if basis is None else x.to(dtype) @ basis.to(dtype)
     in_basis = in_basis.to(dtype)
@@ -129,12 +129,15 @@ def linear_moments(
     return mean, std.to(mean.dtype)
 
 
-def _dtype_of_variances(x: Tensor, weight: Tensor, *, rotates: bool) -> torch.dtype:
-    """Choose bfloat16 where it is faster. ``rotates`` says that ``x`` is multiplied by a basis.
+def _dtype_for_stds(x: Tensor, weight: Tensor, *, rotates: bool) -> torch.dtype:
+    """Choose the type in which the outputs' stds are computed: bfloat16, where that is faster.
 
-    The variances only scale the noise, so their rounding is far smaller than the noise itself.
+    The stds only scale the noise, so their rounding is far smaller than the noise itself.
+    ``rotates`` says that ``x`` has yet to be multiplied by a basis.
     """
     outputs, inputs = weight.shape
-    multiplications = x.numel() * (outputs + inputs if rotates else outputs)
+    multiplications = x.numel() * outputs
+    if rotates:
+        multiplications += x.numel() * inputs
     is_faster = HAS_AMX and x.is_cpu and multiplications >= LARGE_PRODUCT
     return torch.bfloat16 if is_faster else x.dtype

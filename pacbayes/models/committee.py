@@ -47,11 +47,11 @@ class Committee(nn.Module):
         for weight, bias in zip(self.weights, self.biases, strict=True):
             x = (x @ weight).add_(bias.view(self.members, 1, -1)).relu_()
             if self.training:
-                x = x * self._dropout_mask(x[0])
+                x = self._dropped_out(x)
         return x
 
-    def _dropout_mask(self, block: Tensor) -> Tensor:
-        """Draw a mask for one block of rows. The members' rows differ, so they can share it."""
+    def _dropped_out(self, hidden: Tensor) -> Tensor:
+        """Apply dropout. The members have different rows, so one member's mask serves them all."""
         # Uniform numbers are quicker than nn.Dropout's Bernoulli ones.
-        kept = torch.rand_like(block).ge_(self.dropout)
-        return kept.div_(1 - self.dropout)
+        kept = torch.rand_like(hidden[0]).ge_(self.dropout)
+        return hidden * kept.div_(1 - self.dropout)

@@ -14,10 +14,14 @@ from pacbayes.training.prior_module import PriorModule, committee_of
 
 VALIDATION_ROWS_PER_MEMBER = 512
 """The size of each member's block of a validation batch."""
+
+# The short schedule. It was chosen on tables, with the label-smoothed loss.
 SHORT_WARM_UP = 0.03
+"""The share of the steps over which the learning rate rises."""
 SHORT_PATIENCE = 8
+"""Training stops after this many epochs whose validation loss is clearly above the lowest."""
 SMALLEST_MARGIN = 0.005
-"""A smaller rise in the validation loss, in nats, is noise. On easy tables it can last for long."""
+"""A smaller rise in that loss, in nats, is noise. On an easy table it can last for many epochs."""
 
 
 class CommitteeModule(PriorModule):
@@ -42,8 +46,10 @@ class CommitteeModule(PriorModule):
         self.tolerance = self.losses.committee_tolerance if rows.groups is None else 0.0
         # With a tolerance, one of the last epochs is usually kept, so training should stop soon
         # after the best. Without one, a slow start gives more epochs to choose the best from.
-        self.stops_soon = bool(self.tolerance and self.settings.label_smoothing)
-        if self.stops_soon:
+        self.has_short_schedule = bool(
+            self.stops_early and self.tolerance and self.settings.label_smoothing
+        )
+        if self.has_short_schedule:
             self.warm_up = SHORT_WARM_UP
 
     @property
@@ -75,7 +81,7 @@ class CommitteeModule(PriorModule):
 
     def stopping_rule(self, lowest_loss: float) -> tuple[int, float]:
         patience, margin = super().stopping_rule(lowest_loss)
-        if self.stops_soon:
+        if self.has_short_schedule:
             return SHORT_PATIENCE, max(margin, SMALLEST_MARGIN)
         return patience, margin
 

@@ -113,7 +113,6 @@ class PriorLearner:
             return self._solve_head(parts, rows), {}
 
         module = self._module(network, parts if backbone_is_fixed else None, rows)
-        module.stops_early = self.settings.epochs is None
         train(module, self.runtime, key=checkpoint_key)
         try:
             stored_copy(untrained, network, example)  # It refuses state that is not in tensors.
@@ -175,6 +174,7 @@ class PriorLearner:
             backbone=backbone,
             augment=self.augment,
             seed=self.seed,
+            stops_early=self.settings.epochs is None,
         )
 
 

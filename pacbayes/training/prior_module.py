@@ -92,6 +92,7 @@ class PriorModule(TrainingModule):
     If there are validation rows, the epoch with their lowest loss is kept.
     Weights that a callback leaves at the end, such as an average, take that epoch's place.
     Only ``network`` is trained; ``backbone``, if given, is applied to each batch before it.
+    With ``stops_early``, training ends once the network has clearly overfitted.
     """
 
     trains = "prior"
@@ -99,8 +100,6 @@ class PriorModule(TrainingModule):
     settings: PriorSettings
     tolerance = 0.0
     """A later epoch is kept if its validation loss is within this share of the lowest."""
-    stops_early = False
-    """Whether to stop once the network has clearly overfitted."""
 
     def __init__(
         self,
@@ -112,6 +111,7 @@ class PriorModule(TrainingModule):
         backbone: nn.Module | None = None,
         augment: Augment | None = None,
         seed: int = 0,
+        stops_early: bool = False,
     ) -> None:
         risk = risk or Error()
         settings = with_defaults(settings, network, rows, risk)
@@ -123,6 +123,7 @@ class PriorModule(TrainingModule):
         network.train()
         self.network = network
         self.augment = augment
+        self.stops_early = stops_early
         self.backbone = backbone or nn.Identity()
         self.register_load_state_dict_pre_hook(rename_stored_keys)
         example = torch.zeros_like(rows.inputs[:2])

@@ -37,12 +37,21 @@ def test_dropout_drops_its_share_of_each_members_units_and_keeps_their_mean():
         assert len(block.unique(dim=0)) > 990  # The rows of a member do not share a mask.
 
 
-def module_on_random_labels():
+def module_on_random_labels(groups=None, stops_early=True, risk=None):
     torch.manual_seed(0)
-    rows = Rows(torch.randn(400, 20), torch.randint(2, (400,)))
-    module = CommitteeModule(mlp((20,), 2, width=64, depth=1, members=4), rows, pb.PriorSettings())
-    module.stops_early = True
-    return module
+    rows = Rows(torch.randn(400, 20), torch.randint(2, (400,)), groups=groups)
+    network = mlp((20,), 2, width=64, depth=1, members=4)
+    return CommitteeModule(network, rows, pb.PriorSettings(), risk=risk, stops_early=stops_early)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"stops_early": False}, {"groups": torch.arange(400) // 2}, {"risk": pb.risks.TopK(k=1)}],
+    ids=["fixed epochs", "subjects", "another risk"],
+)
+def test_the_warm_up_is_short_only_where_a_late_epoch_is_kept(options):
+    assert module_on_random_labels().warm_up == 0.03
+    assert module_on_random_labels(**options).warm_up == 0.2
 
 
 def test_a_committee_that_can_only_memorise_stops_soon():
