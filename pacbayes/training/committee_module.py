@@ -18,10 +18,8 @@ VALIDATION_ROWS_PER_MEMBER = 512
 # The short schedule. It was chosen on tables, with the label-smoothed loss.
 SHORT_WARM_UP = 0.03
 """The share of the steps over which the learning rate rises."""
-SHORT_PATIENCE = 8
-"""Training stops after this many epochs whose validation loss is clearly above the lowest."""
-SMALLEST_MARGIN = 0.005
-"""A smaller rise in that loss, in nats, is noise. On an easy table it can last for many epochs."""
+LEAST_PATIENCE = 8
+"""The fewest epochs for which the validation loss must stay high before training stops."""
 
 
 class CommitteeModule(PriorModule):
@@ -79,11 +77,11 @@ class CommitteeModule(PriorModule):
         batches = by_member.split(VALIDATION_ROWS_PER_MEMBER, dim=1)
         return self.rows, [blocks.flatten() for blocks in batches]
 
-    def stopping_rule(self, lowest_loss: float) -> tuple[int, float]:
-        patience, margin = super().stopping_rule(lowest_loss)
-        if self.has_short_schedule:
-            return SHORT_PATIENCE, max(margin, SMALLEST_MARGIN)
-        return patience, margin
+    def patience(self, best_epoch: int) -> int:
+        if not self.has_short_schedule:
+            return super().patience(best_epoch)
+        # A network that took long to reach its best is likely to be on a plateau, so it waits more.
+        return max(best_epoch // 2, LEAST_PATIENCE)
 
     def on_validation_start(self) -> None:
         self.committee.apart = True

@@ -236,18 +236,18 @@ class PriorModule(TrainingModule):
         if not losses:
             return False
         lowest = min(losses)
-        patience, margin = self.stopping_rule(lowest)
+        patience = self.patience(best_epoch=losses.index(lowest) + 1)
         if len(losses) < self.warm_up * self.epochs + patience:
             return False
-        return min(losses[-patience:]) > lowest + margin
-
-    def stopping_rule(self, lowest_loss: float) -> tuple[int, float]:
-        """Say for how many epochs, and by how much, the validation loss must exceed its lowest."""
-        patience = max(self.epochs // 10, 10)
+        recent = min(losses[-patience:])
         if self.settings.label_smoothing:  # It keeps the loss from zero, and from rising far.
-            return patience, 0.02 * lowest_loss
-        # The margin covers noise, which is a large share of a loss that is near zero.
-        return patience, 0.15 * lowest_loss + 0.01
+            return recent > 1.02 * lowest
+        # The margins cover noise, which is a large share of a loss that is near zero.
+        return recent > 1.15 * lowest + 0.01
+
+    def patience(self, best_epoch: int) -> int:
+        """Say after how many epochs of a clearly higher validation loss training stops."""
+        return max(self.epochs // 10, 10)
 
     def on_fit_end(self) -> None:
         """Restore the best epoch, unless a callback has put other weights in the network."""

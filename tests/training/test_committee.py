@@ -62,16 +62,17 @@ def test_a_committee_that_can_only_memorise_stops_soon():
 
 
 @pytest.mark.parametrize(
-    ("lowest", "later", "epochs", "stops"),
+    ("best_epoch", "later_loss", "later_epochs", "stops"),
     [
-        (0.26, 0.27, 8, True),
-        (0.26, 0.27, 7, False),
-        (0.26, 0.262, 30, False),
-        (0.07, 0.073, 30, False),  # On an easy table, a rise of 4% is still noise.
+        (10, 0.27, 8, True),
+        (10, 0.27, 7, False),
+        (10, 0.262, 30, False),
+        (40, 0.27, 19, False),  # A slow learner is given longer to leave a plateau.
+        (40, 0.27, 20, True),
     ],
 )
-def test_only_a_lasting_and_clear_rise_counts_as_overfitting(lowest, later, epochs, stops):
+def test_only_a_lasting_and_clear_rise_is_overfitting(best_epoch, later_loss, later_epochs, stops):
     module = module_on_random_labels()
-    losses = [0.7] * 10 + [lowest] + [later] * epochs
+    losses = [0.7] * (best_epoch - 1) + [0.26] + [later_loss] * later_epochs
     module.curves = [{"prior/validation_loss": loss} for loss in losses]
     assert module._has_overfitted() is stops
