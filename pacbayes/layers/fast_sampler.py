@@ -27,7 +27,9 @@ HAS_AMX = hasattr(torch.cpu, "get_capabilities") and torch.cpu.get_capabilities(
 Older versions of torch cannot tell.
 """
 LARGE_PRODUCT = 2**25
-"""With fewer multiplications than this, converting to bfloat16 costs more time than it saves."""
+"""With fewer multiplications than this, bfloat16 saves next to no time."""
+LARGE_BATCH = 64
+"""With fewer rows than this, converting the weights to bfloat16 can cost more than it saves."""
 
 
 class NoisePool:
@@ -139,5 +141,5 @@ def _dtype_for_stds(x: Tensor, weight: Tensor, *, rotates: bool) -> torch.dtype:
     multiplications = x.numel() * outputs
     if rotates:
         multiplications += x.numel() * inputs
-    is_faster = HAS_AMX and x.is_cpu and multiplications >= LARGE_PRODUCT
-    return torch.bfloat16 if is_faster else x.dtype
+    is_large = multiplications >= LARGE_PRODUCT and len(x) >= LARGE_BATCH
+    return torch.bfloat16 if HAS_AMX and x.is_cpu and is_large else x.dtype

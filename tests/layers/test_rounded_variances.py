@@ -47,10 +47,13 @@ def test_a_large_layers_stds_and_their_gradients_stay_within_a_percent(monkeypat
         assert (gradient - true).norm() < 0.01 * true.norm()
 
 
-@pytest.mark.parametrize(("has_amx", "size"), [(True, 100), (False, 300)])
-def test_nothing_is_rounded_where_that_would_not_be_faster(monkeypatch, has_amx, size):
+@pytest.mark.parametrize(
+    ("has_amx", "size", "rows"), [(True, 100, 100), (True, 800, 32), (False, 300, 300)]
+)
+def test_nothing_is_rounded_where_that_would_not_be_faster(monkeypatch, has_amx, size, rows):
     monkeypatch.setattr(fast_sampler, "HAS_AMX", has_amx)
-    layer = random_layer(size)
+    x, *parameters = random_layer(size)
+    layer = x[:rows], *parameters
     torch.testing.assert_close(ours(*layer)[1].double(), oracle(*layer)[1], rtol=1e-5, atol=0)
 
 
