@@ -24,7 +24,7 @@ SMALLEST_POOL = 2**16
 HAS_AMX = hasattr(torch.cpu, "get_capabilities") and torch.cpu.get_capabilities().get("amx_bf16")
 """Whether the processor has Intel's matrix unit. Without it, bfloat16 can be slower than float32.
 
-Older versions of torch cannot tell.
+It is false under older versions of torch, which do not report the processor's capabilities.
 """
 LARGE_PRODUCT = 2**25
 """With fewer multiplications than this, bfloat16 saves next to no time."""
@@ -135,7 +135,7 @@ def _dtype_for_stds(x: Tensor, weight: Tensor, *, rotates: bool) -> torch.dtype:
     """Choose the type in which the outputs' stds are computed: bfloat16, where that is faster.
 
     The stds only scale the noise, so their rounding is far smaller than the noise itself.
-    ``rotates`` says that ``x`` has yet to be multiplied by a basis.
+    ``rotates`` says that ``x`` has yet to be multiplied by a basis, which adds to the work.
     """
     outputs, inputs = weight.shape
     multiplications = x.numel() * outputs

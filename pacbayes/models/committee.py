@@ -51,7 +51,10 @@ class Committee(nn.Module):
         return x
 
     def _dropped_out(self, hidden: Tensor) -> Tensor:
-        """Apply dropout. The members have different rows, so one member's mask serves them all."""
+        """Apply dropout, with one mask that is broadcast over the members.
+
+        Each member has its own rows, so it still sees an independent mask for every row.
+        """
         # Uniform numbers are quicker than nn.Dropout's Bernoulli ones.
         kept = torch.rand_like(hidden[0]).ge_(self.dropout)
         return hidden * kept.div_(1 - self.dropout)

@@ -15,7 +15,7 @@ from pacbayes.training.prior_module import PriorModule, committee_of
 VALIDATION_ROWS_PER_MEMBER = 512
 """The size of each member's block of a validation batch."""
 
-# The short schedule. It was chosen on tables, with the label-smoothed loss.
+# The *short schedule* has a quick warm-up, and a patience that depends on the best epoch.
 SHORT_WARM_UP = 0.03
 """The share of the steps over which the learning rate rises."""
 LEAST_PATIENCE = 8
@@ -42,8 +42,10 @@ class CommitteeModule(PriorModule):
         self.folds = subjects // fold_size if fold_size else torch.full_like(subjects, -1)
         self.monitor = "prior/validation_loss" if fold_size else "prior/loss"
         self.tolerance = self.losses.committee_tolerance if rows.groups is None else 0.0
-        # With a tolerance, one of the last epochs is usually kept, so training should stop soon
-        # after the best. Without one, a slow start gives more epochs to choose the best from.
+        # With a tolerance, the epoch that is kept is usually one of the last, so training should
+        # not run far past its best. Without a tolerance the best epoch itself is kept, and a slow
+        # warm-up gives more epochs to choose from. The short schedule was tuned only on losses
+        # with label smoothing.
         self.has_short_schedule = bool(
             self.stops_early and self.tolerance and self.settings.label_smoothing
         )

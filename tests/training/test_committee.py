@@ -1,5 +1,7 @@
 """A committee's batches, its dropout, and when its training stops."""
 
+import math
+
 import pytest
 import torch
 
@@ -18,7 +20,7 @@ def test_each_row_of_a_training_batch_goes_through_one_member(rows):
     torch.nn.init.normal_(committee.biases[0])
     x = torch.randn(rows, 5)
     expected = torch.zeros(rows, 3, 4)
-    block_size = -(-rows // 3)
+    block_size = math.ceil(rows / 3)
     for row in range(rows):
         member = row // block_size
         bias = committee.biases[0].view(3, 4)[member]

@@ -6,12 +6,7 @@ from pathlib import Path
 from types import UnionType
 from typing import Any
 
-from pacbayes.runs.folder import (
-    JOB_FILE,
-    SWEEP_FILE,
-    TENSORBOARD,
-    is_finished,
-)
+from pacbayes.runs.folder import JOB_FILE, SWEEP_FILE, TENSORBOARD, is_finished
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.files import check_absent, read_json, write_json
 
@@ -46,11 +41,11 @@ def reserve_files(folder: Path) -> None:
 
     A sweep of an earlier release wrote none, so files with those names may be the user's.
     """
-    files = free_files(folder, read_field(folder / SWEEP_FILE, "keys", list))
+    files = files_to_reserve(folder, read_field(folder / SWEEP_FILE, "keys", list))
     write_json(folder / SWEEP_FILE, read_json(folder / SWEEP_FILE) | {"files": files})
 
 
-def free_files(folder: Path, keys: Sequence[str]) -> list[str]:
+def files_to_reserve(folder: Path, keys: Sequence[str]) -> list[str]:
     """List the sweep's tables, figures and dashboard, and refuse if one is somebody else's."""
     files = [TABLE_CSV, TABLE_TEX, TENSORBOARD, *map(figure_file, keys)]
     record = folder / SWEEP_FILE

@@ -20,12 +20,7 @@ from pacbayes.app.sweeps.quantities import LABELS, quantities
 from pacbayes.certificate import Certificate, verify
 from pacbayes.certificate.search import check_counted, mean_bound, run_to_quote
 from pacbayes.runs.config import dotted, target_keys
-from pacbayes.runs.folder import (
-    JOB_FILE,
-    SWEEP_FILE,
-    read_config,
-    read_metrics,
-)
+from pacbayes.runs.folder import JOB_FILE, SWEEP_FILE, read_config, read_metrics
 from pacbayes.support.errors import PACBayesError
 from pacbayes.support.files import read_json
 

@@ -15,7 +15,7 @@ import yaml
 from pacbayes.app.config import Config, checked, leaves_test_share_open
 from pacbayes.app.resuming import conflicts, stored_settings
 from pacbayes.app.sweeps.counting import Search
-from pacbayes.app.sweeps.folder import free_files, job_folders, read_field
+from pacbayes.app.sweeps.folder import files_to_reserve, job_folders, read_field
 from pacbayes.certificate import Certificate
 from pacbayes.certificate.digests import digest
 from pacbayes.certificate.migration import FORMAT
@@ -104,7 +104,7 @@ def claimed_sweep(folder: Path, search: Search) -> Iterator[RunningSweep]:
                 "Repeat its command to resume it, or choose another folder."
             )
         _check_finished_jobs(folder)
-        record |= {"declaration": search.digest, "files": free_files(folder, search.keys)}
+        record |= {"declaration": search.digest, "files": files_to_reserve(folder, search.keys)}
         write_json(folder / SWEEP_FILE, {"format": FORMAT, **record})
         try:
             yield RunningSweep(folder, search, begun[0] if begun else None)
